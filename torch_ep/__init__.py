@@ -1,0 +1,1 @@
+"""Expert parallelism for mixture-of-experts models as ordinary PyTorch ops."""

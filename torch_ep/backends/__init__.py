@@ -1,0 +1,1 @@
+"""The back ends. Private: `_contract` says what each one provides."""

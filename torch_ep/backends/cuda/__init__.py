@@ -1,0 +1,1 @@
+"""The CUDA back end: the kernels of `csrc/`, for one domain."""
