@@ -1,1 +1,31 @@
 """Expert parallelism for mixture-of-experts models as ordinary PyTorch ops."""
+
+import torch as _torch
+from packaging.version import Version as _Version
+
+__version__ = "0.1.0"
+
+# Compare releases, so that nightlies and source builds of 2.11 pass.
+if _Version(_torch.__version__).release < (2, 11):
+    raise ImportError(f"torch_ep needs torch 2.11 or later, found {_torch.__version__}; run pip install -U torch")
+
+from torch_ep._api import GeGLU, Routed, SwiGLU, combine, dispatch, mega_moe, rail_barrier
+from torch_ep._group import ExpertGroup, workspace_bytes
+from torch_ep.backends._faults import CapacityError, Error, OutOfStepError, PeerTimeoutError, RoutingError
+
+__all__ = [
+    "CapacityError",
+    "Error",
+    "ExpertGroup",
+    "GeGLU",
+    "OutOfStepError",
+    "PeerTimeoutError",
+    "Routed",
+    "RoutingError",
+    "SwiGLU",
+    "combine",
+    "dispatch",
+    "mega_moe",
+    "rail_barrier",
+    "workspace_bytes",
+]

@@ -1,0 +1,86 @@
+"""Checks that the ops share. Real and fake implementations both run them.
+
+A symbolic size fails a check only when it is wrong for every value. So tracing adds no guard, and the real op, which
+sees the numbers, has the last word.
+"""
+
+from operator import ne
+from typing import Any
+
+import torch
+from torch import Tensor
+
+MAX_EXPERTS = 8192
+MAX_TOP_K = 32
+MAX_ROWS = 2**31 - 1
+MAX_TAG = 15
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+
+def known(condition: Any) -> bool:
+    """Whether a comparison of sizes, which may be symbolic, is certain to be true."""
+    if condition is False or condition is True:
+        return condition
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # eager calls never pay for sympy
+
+    return statically_known_true(condition)
+
+
+def in_range(op: str, name: str, value: int, low: int, high: int = MAX_ROWS) -> None:
+    if known(value < low) or known(value > high):
+        raise ValueError(f"{op}: {name} must be from {low} to {high}, got {value}")
+
+
+def dimensions(op: str, name: str, tensor: Tensor, legend: str, count: int) -> torch.Size:
+    """The tensor's shape, which must have `count` dimensions."""
+    seen = tensor.shape
+    if len(seen) != count:
+        raise ValueError(f"{op}: {name} must be {legend}, got {list(seen)}")
+    return seen
+
+
+def one_of(op: str, name: str, tensor: Tensor, dtypes: tuple[torch.dtype, ...]) -> None:
+    if tensor.dtype not in dtypes:
+        raise TypeError(f"{op}: {name} must be {' or '.join(map(str, dict.fromkeys(dtypes)))}, got {tensor.dtype}")
+
+
+def beside(
+    op: str,
+    name: str,
+    tensor: Tensor,
+    legend: str,
+    wanted: tuple[int, ...],
+    dtypes: tuple[torch.dtype, ...],
+    device: torch.device,
+) -> None:
+    """A tensor that goes with the op's first argument, which is on `device`."""
+    seen = tensor.shape
+    wrong = len(seen) != len(wanted)
+    for difference in map(ne, seen, wanted):
+        wrong = wrong or (difference is not False and known(difference))
+    if wrong:
+        raise ValueError(f"{op}: {name} must be {legend} = {list(wanted)}, got {list(seen)}")
+    one_of(op, name, tensor, dtypes)
+    if tensor.device != device:
+        raise ValueError(f"{op}: {name} is on {tensor.device}, but the first argument is on {device}")
+
+
+def matrix(op: str, name: str, tensor: Tensor, legend: str) -> torch.Size:
+    """The shape of an op's first argument: tokens or rows."""
+    seen = dimensions(op, name, tensor, legend, 2)
+    one_of(op, name, tensor, FLOATS)
+    if known(seen[1] % 8 != 0) or known(seen[1] == 0):
+        raise ValueError(f"{op}: {name} is {legend} = {list(seen)}, but H must be a positive multiple of 8")
+    return seen
+
+
+def routing(op: str, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> tuple[int, int, int]:
+    """T, H and K."""
+    tokens, hidden = matrix(op, "x", x, "[T, H]")
+    top_k = dimensions(op, "expert_ids", expert_ids, "[T, K]", 2)[1]
+    slots, device = (tokens, top_k), x.device
+    beside(op, "expert_ids", expert_ids, "[T, K]", slots, (torch.int64, torch.int32), device)
+    beside(op, "expert_weights", expert_weights, "[T, K]", slots, (torch.float32, x.dtype), device)
+    in_range(op, "K, the width of expert_ids,", top_k, 1, MAX_TOP_K)
+    return tokens, hidden, top_k

@@ -1,0 +1,69 @@
+"""`dispatch`, the count that sizes it, and its backward."""
+
+import torch
+from torch import Tensor
+
+from . import _checks
+
+SCHEMA = (
+    "dispatch(Tensor x, Tensor expert_ids, Tensor expert_weights, str group, int local_experts, SymInt capacity, "
+    "SymInt headroom=2, int align=1, Tensor? anchor=None) "
+    "-> (Tensor rows, Tensor weights, Tensor counts, Tensor offsets, Tensor origins, Tensor slots)"
+)
+# It takes all of dispatch's tensors so that a wrong one is refused before any rank is met.
+COUNT_SCHEMA = (
+    "_count(Tensor x, Tensor expert_ids, Tensor expert_weights, str group, int local_experts, SymInt headroom, "
+    "int align) -> Tensor"
+)
+BACKWARD_SCHEMA = (
+    "_dispatch_backward(Tensor rows, Tensor weights, Tensor[] handle, str group, SymInt headroom) "
+    "-> (Tensor x, Tensor expert_weights)"
+)
+
+
+def check(
+    x: Tensor, expert_ids: Tensor, expert_weights: Tensor, local_experts: int, capacity: int, headroom: int, align: int
+) -> tuple[int, int, int]:
+    """T, H and K."""
+    sizes = _checks.routing("dispatch", x, expert_ids, expert_weights)
+    _checks.in_range("dispatch", "local_experts", local_experts, 1, _checks.MAX_EXPERTS)
+    _checks.in_range("dispatch", "capacity", capacity, 0)
+    _checks.in_range("dispatch", "headroom", headroom, 0)
+    _checks.in_range("dispatch", "align", align, 1, _checks.MAX_ROWS // local_experts)
+    return sizes
+
+
+def fake(
+    x: Tensor,
+    expert_ids: Tensor,
+    expert_weights: Tensor,
+    group: str,
+    local_experts: int,
+    capacity: int,
+    headroom: int = 2,
+    align: int = 1,
+    anchor: Tensor | None = None,
+) -> tuple[Tensor, ...]:
+    tokens, hidden, top_k = check(x, expert_ids, expert_weights, local_experts, capacity, headroom, align)
+    return (
+        x.new_empty(capacity, hidden),
+        expert_weights.new_empty(capacity),
+        x.new_empty(local_experts, dtype=torch.int64),
+        x.new_empty(local_experts, dtype=torch.int32),
+        x.new_empty(capacity, dtype=torch.int32),
+        x.new_empty(tokens, top_k, dtype=torch.int32),
+    )
+
+
+def fake_count(
+    x: Tensor, expert_ids: Tensor, expert_weights: Tensor, group: str, local_experts: int, headroom: int, align: int
+) -> Tensor:
+    check(x, expert_ids, expert_weights, local_experts, 0, headroom, align)
+    return x.new_empty((), dtype=torch.int64)
+
+
+def fake_backward(
+    rows: Tensor, weights: Tensor, handle: list[Tensor], group: str, headroom: int
+) -> tuple[Tensor, Tensor]:
+    slots = handle[1]
+    return rows.new_empty(slots.shape[0], rows.shape[1]), weights.new_empty(slots.shape)

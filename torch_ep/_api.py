@@ -1,0 +1,199 @@
+"""The four functions, each a few lines over the op of its name.
+
+T tokens on this rank, H hidden, I intermediate, L experts per rank, K top-k, N rows.
+"""
+
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_ep._group import ExpertGroup
+from torch_ep.meta._mega_moe import check_activation
+from torch_ep.ops import _combine, _dispatch, _mega_moe, _rail_barrier
+
+# Autograd drops it before the op runs, so it can stay on the CPU. Autocast leaves float64 alone.
+with torch.inference_mode(False):
+    _ANCHOR = torch.empty(0, dtype=torch.float64, device="cpu", requires_grad=True)
+
+
+@dataclass(frozen=True)
+class SwiGLU:
+    """`g * sigmoid(alpha * g) * (u + up_offset)`, where `g = min(gate, limit)` and `u = clamp(up, -limit, limit)`."""
+
+    alpha: float = 1.0
+    limit: float | None = None
+    up_offset: float = 0.0
+
+    def __post_init__(self) -> None:
+        check_activation("SwiGLU", "swiglu", self.alpha, self.limit, self.up_offset)
+
+
+@dataclass(frozen=True)
+class GeGLU:
+    """`gelu(gate, approximate="tanh") * up`."""
+
+
+class Routed(NamedTuple):
+    """What `dispatch` brought to this rank. Padding is zero in `rows` and `weights`."""
+
+    rows: Tensor  # [N, H], ordered by expert, then source rank, token and slot
+    weights: Tensor  # [N]: each row's router weight
+    counts: Tensor  # [L] int64: real rows per expert
+    offsets: Tensor  # [L] int32: each expert's end after padding, for `grouped_mm(offs=)`
+    handle: tuple[Tensor, ...]  # for `combine`
+
+
+def dispatch(
+    x: Tensor,
+    expert_ids: Tensor,
+    expert_weights: Tensor,
+    group: ExpertGroup,
+    *,
+    capacity: int | None = None,
+    align: int = 1,
+    headroom: int = 2,
+) -> Routed:
+    """Sends each token to the ranks that own its experts.
+
+    Args:
+        x: [T, H] tokens.
+        expert_ids: [T, K] global expert ids, int32 or int64. -1 means no expert.
+        expert_weights: [T, K] router weights, float32 or x's dtype.
+        group: Every rank of it must make this call.
+        capacity: N, the number of rows to return. None makes it exact, for one host sync.
+        align: Each expert's rows are padded to a multiple of this.
+        headroom: SMs to leave free. It never changes the result.
+    """
+    _require("dispatch", Tensor, x=x, expert_ids=expert_ids, expert_weights=expert_weights)
+    _require("dispatch", ExpertGroup, group=group)
+    _require_integers("dispatch", capacity=0 if capacity is None else capacity, align=align, headroom=headroom)
+    arguments = x, expert_ids, expert_weights, group.name, len(group.local_experts)
+    if capacity is None:
+        if x.is_meta:
+            raise ValueError("dispatch: capacity must be an integer on the meta device, which has no ids to count")
+        capacity = _dispatch.count(*arguments, headroom, align).item()
+    rows, weights, counts, offsets, *handle = _dispatch.dispatch(*arguments, capacity, headroom, align, _anchor(group))
+    return Routed(rows, weights, counts, offsets, tuple(handle))
+
+
+def combine(
+    rows: Tensor, handle: tuple[Tensor, ...], group: ExpertGroup, *, weights: Tensor | None = None, headroom: int = 2
+) -> Tensor:
+    """Sends rows back, and returns each token's sum of its rows: [T, H].
+
+    Args:
+        rows: [N, H], in the order of `routed.rows`. Padding rows are never read.
+        handle: `routed.handle`, from the `dispatch` that these rows answer.
+        group: Every rank of it must make this call.
+        weights: [N] factors for the rows, such as `routed.weights`; float32 or the rows' dtype.
+        headroom: SMs to leave free. It never changes the result.
+    """
+    _require("combine", Tensor, rows=rows, weights=rows if weights is None else weights)
+    if isinstance(handle, Routed) or not (isinstance(handle, (tuple, list)) and all(map(torch.is_tensor, handle))):
+        raise TypeError(f"combine: handle must be routed.handle, a tuple of tensors, got {type(handle).__name__}")
+    _require("combine", ExpertGroup, group=group)
+    _require_integers("combine", headroom=headroom)
+    return _combine.combine(rows, handle, group.name, headroom, weights, _anchor(group))
+
+
+def mega_moe(
+    x: Tensor,
+    expert_ids: Tensor,
+    expert_weights: Tensor,
+    gate_up: Tensor | tuple[Tensor, Tensor],
+    down: Tensor,
+    group: ExpertGroup | None = None,
+    *,
+    activation: SwiGLU | GeGLU = SwiGLU(),
+    interleaved: bool = False,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    saved_rows: int | None = None,
+    headroom: int = 2,
+) -> Tensor:
+    """Dispatch, the experts and combine as one op. Returns [T, H].
+
+    `y[t] = sum_k w[t, k] * (down[e] @ act(gate_up[e] @ x[t] + gate_up_bias[e]) + down_bias[e])`, `e = ids[t, k]`.
+
+    Args:
+        x: [T, H] tokens.
+        expert_ids: [T, K] global expert ids, int32 or int64. -1 means no expert.
+        expert_weights: [T, K] router weights, float32 or x's dtype.
+        gate_up: [L, 2I, H] with the gate's rows first, or a pair `(gate, up)` of [L, I, H].
+        down: [L, H, I]. Like `gate_up`, it may be a transposed view.
+        group: Every rank of it must make this call. None is one rank that owns every expert.
+        activation: `SwiGLU(...)` or `GeGLU()`.
+        interleaved: Whether the rows of `gate_up` alternate between gate and up.
+        gate_up_bias: [L, 2I], ordered like the rows of `gate_up`.
+        down_bias: [L, H].
+        saved_rows: How many received rows keep their pre-activations for backward, which recomputes the rest.
+            The default is T * K. It never changes the result.
+        headroom: SMs to leave free. It never changes the result.
+    """
+    up = None
+    if isinstance(gate_up, (tuple, list)):
+        if len(gate_up) != 2:
+            raise ValueError(f"mega_moe: gate_up must be one tensor or a (gate, up) pair, got {len(gate_up)} items")
+        gate_up, up = gate_up
+        _require("mega_moe", Tensor, up=up)
+    _require("mega_moe", Tensor, x=x, expert_ids=expert_ids, expert_weights=expert_weights, gate_up=gate_up, down=down)
+    _require_integers("mega_moe", headroom=headroom)
+    _require("mega_moe", bool, interleaved=interleaved)
+    if gate_up_bias is not None:
+        _require("mega_moe", Tensor, gate_up_bias=gate_up_bias)
+    if down_bias is not None:
+        _require("mega_moe", Tensor, down_bias=down_bias)
+    if saved_rows is not None:
+        _require_integers("mega_moe", saved_rows=saved_rows)
+        if not torch.is_grad_enabled():
+            saved_rows = torch.sym_min(saved_rows, 0)  # nothing is kept, and a negative one is still refused
+    name, anchor = None, None
+    if group is not None:
+        _require("mega_moe", ExpertGroup, group=group)
+        name, anchor = group.name, _anchor(group)
+    if isinstance(activation, SwiGLU):
+        settings: tuple[Any, ...] = "swiglu", activation.alpha, activation.limit, activation.up_offset
+    elif isinstance(activation, GeGLU):
+        settings = ("geglu",)
+    else:
+        raise TypeError(f"mega_moe: activation must be torch_ep.SwiGLU(...) or torch_ep.GeGLU(), got {activation!r}")
+    options = up, gate_up_bias, down_bias, interleaved, *settings
+    y, _ = _mega_moe.mega_moe(
+        x, expert_ids, expert_weights, gate_up, down, name, headroom, saved_rows, anchor, *options
+    )
+    return y
+
+
+def rail_barrier(group: ExpertGroup, *, tag: int = 0) -> None:
+    """Waits, in stream order, for the ranks that have this rank's index in the other domains.
+
+    Args:
+        group: With one domain, a rank has no peer on its rail.
+        tag: 0 to 15. Each tag counts its own rounds.
+    """
+    _require("rail_barrier", ExpertGroup, group=group)
+    _require_integers("rail_barrier", tag=tag)
+    _rail_barrier.rail_barrier(torch.empty(0, dtype=torch.bfloat16, device=group._device), group.name, tag)
+
+
+def _anchor(group: ExpertGroup) -> Tensor | None:
+    """A peer's backward may need this rank's, whatever this rank needs. An exported program holds no such state."""
+    if group.world_size > 1 and torch.is_grad_enabled() and not torch.compiler.is_exporting():
+        return _ANCHOR
+    return None
+
+
+def _require(op: str, kind: type, **arguments: Any) -> None:
+    """The dispatcher refuses a wrong type too, but with a RuntimeError and the whole schema."""
+    for name, value in arguments.items():
+        if not isinstance(value, kind):
+            raise TypeError(f"{op}: {name} must be of type {kind.__name__}, got {type(value).__name__}")
+
+
+def _require_integers(op: str, **arguments: Any) -> None:
+    for name, value in arguments.items():
+        if not isinstance(value, (int, torch.SymInt, Integral)):
+            raise TypeError(f"{op}: {name} must be of type int, got {type(value).__name__}")

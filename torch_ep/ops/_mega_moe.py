@@ -1,0 +1,110 @@
+"""`ep::mega_moe` and `ep::_mega_moe_backward`."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_ep.backends._contract import Activation, Experts, Needs
+from torch_ep.meta import _mega_moe as meta
+from torch_ep.ops import _groups, _library, _torch
+
+
+def _experts(gate_up: Tensor, down: Tensor, options: meta.Options) -> Experts:
+    up, gate_up_bias, down_bias, interleaved, name, alpha, limit, up_offset = options
+    activation = Activation(name == "geglu", alpha, math.inf if limit is None else limit, up_offset)
+    return Experts(gate_up, up, down, gate_up_bias, down_bias, interleaved, activation)
+
+
+def _run(
+    x: Tensor,
+    expert_ids: Tensor,
+    expert_weights: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    group: str | None = None,
+    headroom: int = 2,
+    saved_rows: int | None = None,
+    anchor: Tensor | None = None,
+    *rest: Any,
+) -> tuple[Tensor, Tensor]:
+    options = meta.Options(*rest)
+    _, hidden, top_k, local, _ = meta.check(x, expert_ids, expert_weights, gate_up, down, headroom, saved_rows, options)
+    if group is None:
+        backend = _groups.backend(None, "mega_moe", x)
+    else:
+        backend = _library.fitting_backend("mega_moe", group, x, hidden, top_k, local)
+    return backend.mega_moe(x, expert_ids, expert_weights, _experts(gate_up, down, options), saved_rows or 0, headroom)
+
+
+def _run_backward(
+    grad: Tensor,
+    saved: Tensor,
+    needs: list[bool],
+    x: Tensor,
+    expert_ids: Tensor,
+    expert_weights: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    group: str | None,
+    headroom: int,
+    *rest: Any,
+) -> tuple[Tensor | None, ...]:
+    backend = _groups.backend(group, "mega_moe backward", x)
+    experts = _experts(gate_up, down, meta.Options(*rest))
+    return backend.mega_moe_backward(grad, x, expert_ids, expert_weights, experts, saved, Needs(*needs), headroom)
+
+
+class _MegaMoE(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        keys: _torch.KeySet,
+        x: Tensor,
+        expert_ids: Tensor,
+        expert_weights: Tensor,
+        gate_up: Tensor,
+        down: Tensor,
+        group: str | None = None,
+        headroom: int = 2,
+        saved_rows: int | None = None,
+        anchor: Tensor | None = None,
+        *rest: Any,
+    ) -> tuple[Tensor, Tensor]:
+        inputs = x, expert_ids, expert_weights, gate_up, down
+        options = meta.Options(*rest)
+        up, gate_up_bias, down_bias = options[:3]
+        ctx.needs = Needs(
+            x.requires_grad,
+            expert_weights.requires_grad,
+            gate_up.requires_grad or (up is not None and up.requires_grad),
+            down.requires_grad,
+            gate_up_bias is not None and gate_up_bias.requires_grad,
+            down_bias is not None and down_bias.requires_grad,
+        )
+        if saved_rows is None and any(ctx.needs):
+            saved_rows = expert_ids.numel()
+        y, saved = _torch.below_autograd(mega_moe, keys, *inputs, group, headroom, saved_rows, None, *rest)
+        ctx.save_for_backward(saved, *inputs, up, gate_up_bias, down_bias)
+        ctx.group, ctx.headroom, ctx.settings = group, headroom, options[3:]
+        ctx.mark_non_differentiable(saved)
+        ctx.set_materialize_grads(False)  # or backward would fill a second `saved` with zeros
+        return y, saved
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+        _library.refuse_second_derivative("mega_moe")
+        saved, *inputs, up, gate_up_bias, down_bias = ctx.saved_tensors
+        if grad is None:  # the peers still expect this rank
+            grad = torch.zeros_like(inputs[0])
+        options = up, gate_up_bias, down_bias, *ctx.settings
+        x, weights, gate_up, down, *biases = mega_moe_backward(
+            grad, saved, ctx.needs, *inputs, ctx.group, ctx.headroom, *options
+        )
+        gate_up, up = (gate_up, None) if up is None or gate_up is None else gate_up.chunk(2, 1)
+        return None, x, None, weights, gate_up, down, *[None] * 4, up, *biases, *[None] * len(ctx.settings)
+
+
+mega_moe: _torch.Op = _library.define(meta.SCHEMA, _run, meta.fake, _MegaMoE, weights_at=2)
+mega_moe_backward = _library.define(meta.BACKWARD_SCHEMA, _run_backward, meta.fake_backward)

@@ -1,0 +1,90 @@
+"""Every private torch name that the ops rely on, and what keeps a compiler from dropping or moving them.
+
+The ops are collectives, so every rank must run each of them once, in program order, whether it is compiled or not.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._library.effects import EffectType
+from torch._ops import OpOverload
+from torch._subclasses.functional_tensor import FunctionalTensorMode
+from torch.utils.checkpoint import CheckpointPolicy, _CachingTorchDispatchMode
+
+Op = OpOverload
+KeySet = torch._C.DispatchKeySet
+any_requires_grad = torch._C._any_requires_grad
+
+_Key = torch._C.DispatchKey
+_AFTER_AUTOGRAD = torch._C._after_autograd_keyset
+_ordered: list[Op] = []
+
+
+def below_autograd(op: Op, keys: KeySet, *args: Any) -> Any:
+    with torch._C._AutoDispatchBelowAutograd():
+        return op.redispatch(keys & _AFTER_AUTOGRAD, *args)
+
+
+def below_autocast(op: Op, key: str, *args: Any) -> Any:
+    with torch._C._ExcludeDispatchKeyGuard(KeySet(getattr(_Key, key))):
+        return op(*args)
+
+
+def keep_in_order(library: torch.library.Library, op: Op) -> None:
+    """An ordered effect stops a compiler from deleting the op, or merging it with its twin. The rules do the rest."""
+    torch.library._register_effectful_op(op, EffectType.ORDERED, lib=library)
+    for mode in (FunctionalTensorMode, _CachingTorchDispatchMode):
+        torch.library.register_torch_dispatch(op, mode, _trace, lib=library)
+    _ordered.append(op)
+
+
+def _trace(mode: Any, op: Op, types: Any, args: Any, kwargs: Any) -> Any:
+    """Runs the op under `mode`, and forbids the partitioner to run it again in backward, which would crash it."""
+    # Importing Inductor takes seconds, so leave that to the user. If it is to compile this graph, it is loaded.
+    if "torch._inductor.lowering" in sys.modules:
+        _register_lowerings()
+    tracing = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
+    if tracing is None:
+        return mode.__torch_dispatch__(op, types, args, kwargs)
+    nodes = tracing.tracer.graph.nodes
+    last = next(reversed(nodes), None)
+    result = mode.__torch_dispatch__(op, types, args, kwargs)
+    for node in reversed(nodes):
+        if node is last:
+            break
+        if node.target is torch.ops.higher_order.with_effects:
+            for kept in (node, *node.users):
+                kept.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    return result
+
+
+@functools.cache
+def _register_lowerings() -> None:
+    from torch._inductor.lowering import register_lowering
+
+    for op in _ordered:
+        register_lowering(op, type_promotion_kind=None)(_lowering(op))
+
+
+def _lowering(op: Op) -> Callable[..., Any]:
+    """Inductor files the order of effects under buffer names and looks it up under operation names, so it is lost."""
+    from torch._inductor.ir import FallbackKernel
+    from torch._inductor.lowering import fallback_handler
+    from torch._inductor.virtualized import V
+
+    fallback = fallback_handler(op)
+
+    def lower(*args: Any, **kwargs: Any) -> Any:
+        previous = V.graph.effectful_ops.get(EffectType.ORDERED)
+        first = len(V.graph.operations)
+        result = fallback(*args, **kwargs)
+        if previous is not None:
+            for operation in V.graph.operations[first:]:
+                if isinstance(operation, FallbackKernel) and operation.op_overload is op:
+                    V.graph.additional_star_deps[operation.get_operation_name()].add(previous.get_name())
+        return result
+
+    return lower
