@@ -9,9 +9,13 @@ __version__ = "0.1.0"
 if _Version(_torch.__version__).release < (2, 11):
     raise ImportError(f"torch_ep needs torch 2.11 or later, found {_torch.__version__}; run pip install -U torch")
 
+from torch_ep import nn
 from torch_ep._api import GeGLU, Routed, SwiGLU, combine, dispatch, mega_moe, rail_barrier
 from torch_ep._group import ExpertGroup, workspace_bytes
 from torch_ep.backends._faults import CapacityError, Error, OutOfStepError, PeerTimeoutError, RoutingError
+from torch_ep.training._checkpoint import checkpoint_policy
+from torch_ep.training._clip import clip_grad_norm_
+from torch_ep.training._parallelize import parallelize
 
 __all__ = [
     "CapacityError",
@@ -23,9 +27,13 @@ __all__ = [
     "Routed",
     "RoutingError",
     "SwiGLU",
+    "checkpoint_policy",
+    "clip_grad_norm_",
     "combine",
     "dispatch",
     "mega_moe",
+    "nn",
+    "parallelize",
     "rail_barrier",
     "workspace_bytes",
 ]
