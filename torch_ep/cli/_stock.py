@@ -1,0 +1,60 @@
+"""The layer in stock PyTorch: the baseline for speed, and the yardstick for accuracy."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from torch_ep.cli._layers import GRADIENTS, Layer, train, trainable
+from torch_ep.testing import reference_moe
+
+ERROR_MULTIPLE = 2.0
+
+
+def stock_moe(x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+    tokens, top_k = ids.shape
+    expert_of_row, slot_of_row = torch.sort(ids.reshape(-1))
+    experts = torch.arange(len(down), device=x.device)
+    offsets = torch.searchsorted(expert_of_row, experts, right=True).to(torch.int32)
+    gate, up = torch._grouped_mm(x[slot_of_row // top_k], gate_up.mT, offsets).chunk(2, dim=1)
+    rows = torch._grouped_mm(torch.nn.functional.silu(gate) * up, down.mT, offsets)
+    row_of_slot = torch.empty_like(slot_of_row).scatter_(0, slot_of_row, torch.arange(len(rows), device=x.device))
+    return (rows[row_of_slot].view(tokens, top_k, -1) * weights[..., None]).sum(dim=1).to(x.dtype)
+
+
+def compiled_stock_moe() -> Callable[..., Tensor]:
+    torch.compiler.reset()  # Each shape gets its own static graph, without reaching the limit on recompiles.
+    return torch.compile(stock_moe, fullgraph=True, dynamic=False)
+
+
+class WrongResultError(Exception):
+    pass
+
+
+class Yardstick:
+    """Accepts results that are about as close to float64 as stock PyTorch's are. With `grad`, gradients too."""
+
+    def __init__(self, layer: Layer, grad: Tensor | None = None) -> None:
+        self._exact: Sequence[Tensor]
+        stock: Sequence[Tensor]
+        if grad is None:
+            self._exact, stock = [reference_moe(*layer)], [stock_moe(*layer)]
+        else:
+            wide = layer._replace(**{name: getattr(layer, name).double() for name in GRADIENTS})
+            self._exact = train(reference_moe, trainable(wide), grad)
+            stock = train(stock_moe, trainable(layer), grad)
+        self._stock_errors = list(map(relative_error, stock, self._exact))
+
+    def check(self, who: str, *results: Tensor) -> None:
+        names = ["output", *(f"gradient of {name}" for name in GRADIENTS)][: len(self._exact)]
+        for name, result, exact, stock in zip(names, results, self._exact, self._stock_errors, strict=True):
+            check_error(f"{who}: the {name}", relative_error(result, exact), stock)
+
+
+def relative_error(result: Tensor, exact: Tensor) -> float:
+    return float((result - exact).norm() / exact.norm())
+
+
+def check_error(what: str, error: float, stock_error: float) -> None:
+    if not error <= ERROR_MULTIPLE * stock_error:  # Written so that NaN fails.
+        raise WrongResultError(f"{what} is off by {error:.2e} from float64, and stock PyTorch's by {stock_error:.2e}")
