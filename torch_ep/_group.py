@@ -1,0 +1,178 @@
+"""The ranks that share a model's experts."""
+
+import itertools
+import socket
+import uuid
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from torch_ep import _members, _settings
+from torch_ep.backends import collective, cuda
+from torch_ep.backends._faults import Fault
+from torch_ep.ops import _groups
+
+_DEFAULT_TIMEOUT = 300.0
+
+
+class ExpertGroup:
+    """The ranks that share a model's experts, and the workspace of their ops. One group serves every layer.
+
+    Making one is collective: every rank of `process_group` passes the same settings, or all raise `ValueError`.
+
+    Args:
+        process_group: None is the default group, or this process alone if there is none.
+        num_experts: all experts. Rank r owns the r-th of `world_size` equal runs.
+        top_k: expert slots per token.
+        hidden: elements per token, a multiple of 8.
+        max_tokens: the most tokens that one rank passes in one call.
+        device: by default the current CUDA device, else the CPU.
+        ranks_per_domain: how many consecutive ranks can map each other's memory. By default, the ranks of one host.
+        backend: "cuda", "collective", or "auto" for the fastest that applies.
+        timeout: seconds that an op waits for a peer, which may be compiling.
+        on_fault: with "raise", every op after a fault raises. With "defer" they return NaN, and only `check` raises.
+        name: what the ops receive. By default the first of "ep0", "ep1", ... that is free on all ranks.
+
+    Attributes:
+        name, rank, world_size: `rank` counts within the group.
+        local_experts: the range of the experts that this rank owns.
+        expert_load: [local experts] int64, the rows that `dispatch` and `mega_moe` have received. It may be zeroed.
+    """
+
+    def __init__(
+        self,
+        process_group: dist.ProcessGroup | None = None,
+        *,
+        num_experts: int,
+        top_k: int,
+        hidden: int,
+        max_tokens: int,
+        device: torch.device | str | int | None = None,
+        ranks_per_domain: int | None = None,
+        backend: str = "auto",
+        timeout: float = _DEFAULT_TIMEOUT,
+        on_fault: str = "raise",
+        name: str | None = None,
+    ) -> None:
+        members = _members.members_of(process_group)
+        ranks = members.global_ranks
+        scope = _groups.current.scope
+        device = _resolve(device)
+
+        # Compare first and validate afterwards, so that no rank raises alone and leaves the others waiting.
+        sizes = {"num_experts": num_experts, "top_k": top_k, "hidden": hidden, "max_tokens": max_tokens}
+        mine = {**sizes, "device": device.type, "ranks_per_domain": ranks_per_domain}
+        mine |= {"backend": backend, "timeout": timeout, "on_fault": on_fault, "name": name}
+        gathered = members.gather((mine, socket.gethostname(), set(scope.named), uuid.uuid4().hex))
+        settings, hosts, names, keys = zip(*gathered, strict=True)
+        _settings.check_agreement(settings, ranks)
+        _settings.check_choice("backend", backend, "auto", "cuda", "collective")
+        _settings.check_choice("on_fault", on_fault, "raise", "defer")
+        if ranks_per_domain is None:
+            ranks_per_domain = _settings.detect_domains(hosts, ranks)
+        config = _settings.make_config(len(ranks), ranks_per_domain, timeout=timeout, **sizes)
+
+        self.name = _choose_name(name, set().union(*names))
+        self.rank = members.rank
+        self.world_size = config.world_size
+        self.local_experts = range(self.rank * config.local_experts, (self.rank + 1) * config.local_experts)
+        with torch.inference_mode(False):
+            self.expert_load = torch.zeros(config.local_experts, dtype=torch.int64, device=device)
+        self._config = config
+        self._device = device
+        self._on_fault = on_fault
+        self._scope = scope
+
+        kernels = reason = None
+        if backend != "collective" and device.type == "cuda":
+            reason = next(filter(None, members.gather(cuda.unavailable(config, device))), None)
+            if reason is None:
+                kernels = cuda.create(config, members, device, self.expert_load)
+        if backend == "cuda" and kernels is None:
+            reason = reason or f"the device is {device}"
+            raise ValueError(f'backend="cuda" was asked for, but the kernels cannot serve: {reason}')
+        fallback = collective.create(config, members, members.network(), keys[0], self.expert_load)
+        scope.named[self.name] = _groups.Entry(
+            self.name, config, device, kernels, fallback, reason, backend == "cuda", on_fault == "defer"
+        )
+
+    def check(self) -> None:
+        """Waits for the queued ops, then raises the first fault, if there was one."""
+        fault = self._pending_fault()
+        if fault is not None:
+            raise fault.error()
+
+    def reset(self) -> None:
+        """Makes the group usable after a fault. Every rank must be alive, and call it."""
+        self._entry().reset()
+
+    def close(self) -> None:
+        """Frees the workspace and the name. It waits for no peer, and is safe to repeat or to skip."""
+        if self._is_open():
+            self._scope.named.pop(self.name).close()
+
+    def _is_open(self) -> bool:
+        entry = self._scope.named.get(self.name)
+        return entry is not None and entry.config is self._config  # The name may belong to a later group by now.
+
+    def _entry(self) -> _groups.Entry:
+        if not self._is_open():
+            raise ValueError(f"group {self.name!r} is closed")
+        return self._scope.named[self.name]
+
+    def _pending_fault(self) -> Fault | None:
+        """Waits for the queued ops, and returns what `check` would raise."""
+        entry = self._entry()
+        for each in entry.backends:
+            each.synchronize()
+        return entry.fault()
+
+    @property
+    def _backend(self) -> Any:
+        """The preferred back end."""
+        return self._entry().backends[0]
+
+    def __enter__(self) -> "ExpertGroup":
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ExpertGroup":
+        """A copy of a model runs on the same ranks."""
+        return self
+
+    def __repr__(self) -> str:
+        return f"ExpertGroup({self.name!r}, rank {self.rank} of {self.world_size}, on {self._device})"
+
+
+def workspace_bytes(
+    *, world_size: int, num_experts: int, top_k: int, hidden: int, max_tokens: int, ranks_per_domain: int | None = None
+) -> int:
+    """The device memory that each rank of such a group holds for the kernels. Needs no GPU.
+
+    `ranks_per_domain=None` is one domain.
+    """
+    ranks_per_domain = world_size if ranks_per_domain is None else ranks_per_domain
+    config = _settings.make_config(
+        world_size, ranks_per_domain, num_experts, top_k, hidden, max_tokens, _DEFAULT_TIMEOUT
+    )
+    return cuda.workspace_bytes(config)
+
+
+def _resolve(device: torch.device | str | int | None) -> torch.device:
+    """As a tensor reports it: "cuda" with its index, "cpu" without."""
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    return torch.empty(0, device=device).device
+
+
+def _choose_name(name: str | None, taken: set[str]) -> str:
+    if name is None:
+        return next(free for index in itertools.count() if (free := f"ep{index}") not in taken)
+    if not isinstance(name, str):
+        raise TypeError(f"name must be a str or None, got {name!r}")
+    if not name or name in taken:
+        raise ValueError(f"name must be a free, non-empty name, got {name!r} (open groups: {sorted(taken) or 'none'})")
+    return name

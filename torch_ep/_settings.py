@@ -1,0 +1,81 @@
+"""A group's settings: their limits, and what its ranks must agree on."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from torch_ep.backends._contract import Config
+
+MAX_RANKS = 1024
+MAX_EXPERTS = 8192
+MAX_TOP_K = 32
+
+
+def check_count(name: str, value: Any, most: int = 2**31 - 1) -> None:
+    if not isinstance(value, int) or isinstance(value, bool):
+        raise TypeError(f"{name} must be an int, got {value!r}")
+    if not 1 <= value <= most:
+        raise ValueError(f"{name} must be from 1 to {most}, got {value}")
+
+
+def make_config(
+    world_size: int, ranks_per_domain: int, num_experts: int, top_k: int, hidden: int, max_tokens: int, timeout: float
+) -> Config:
+    check_count("world_size", world_size, MAX_RANKS)
+    check_count("ranks_per_domain", ranks_per_domain, world_size)
+    check_count("num_experts", num_experts, MAX_EXPERTS)
+    check_count("top_k", top_k, MAX_TOP_K)
+    check_count("hidden", hidden)
+    check_count("max_tokens", max_tokens)
+    if world_size % ranks_per_domain:
+        raise ValueError(f"ranks_per_domain ({ranks_per_domain}) must divide the number of ranks ({world_size})")
+    if num_experts % world_size:
+        raise ValueError(f"num_experts ({num_experts}) must be a multiple of the number of ranks ({world_size})")
+    if hidden % 8:
+        raise ValueError(f"hidden must be a multiple of 8, got {hidden}")
+    if world_size * max_tokens * top_k >= 2**31:
+        raise ValueError(
+            f"world_size * max_tokens * top_k must be below 2**31, got {world_size} * {max_tokens} * {top_k}"
+        )
+    if not isinstance(timeout, int | float) or isinstance(timeout, bool):
+        raise TypeError(f"timeout must be a number of seconds, got {timeout!r}")
+    if not 0 < timeout < math.inf:
+        raise ValueError(f"timeout must be a positive and finite number of seconds, got {timeout}")
+    return Config(world_size, ranks_per_domain, num_experts, top_k, hidden, max_tokens, float(timeout))
+
+
+def check_choice(name: str, value: Any, *choices: str) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
+
+
+def _by_value(values: Sequence[Any], ranks: Sequence[int]) -> str:
+    """For example "16 on rank 0; 32 on ranks 1, 2"."""
+    holders: dict[str, list[str]] = {}
+    for value, rank in zip(values, ranks, strict=True):
+        holders.setdefault(repr(value), []).append(str(rank))
+    return "; ".join(f"{value} on rank{'s' * (len(who) > 1)} {', '.join(who)}" for value, who in holders.items())
+
+
+def check_agreement(settings: Sequence[dict[str, Any]], ranks: Sequence[int]) -> None:
+    """`settings` has each rank's."""
+    columns = {key: [each[key] for each in settings] for key in settings[0]}
+    disputes = [
+        f"{key} is {_by_value(values, ranks)}"
+        for key, values in columns.items()
+        if any(value != values[0] for value in values[1:])
+    ]
+    if disputes:
+        raise ValueError(f"the ranks of an ExpertGroup must agree, but {', and '.join(disputes)}")
+
+
+def detect_domains(hosts: Sequence[str], ranks: Sequence[int]) -> int:
+    """Ranks per domain, taking each host as a domain."""
+    runs = [len(list(run)) for _, run in itertools.groupby(hosts)]
+    if len(runs) != len(set(hosts)) or len(set(runs)) != 1:
+        raise ValueError(
+            f"every host must hold the same number of consecutive ranks, but the host is {_by_value(hosts, ranks)}; "
+            "place the ranks evenly, or pass ranks_per_domain"
+        )
+    return runs[0]

@@ -1,0 +1,205 @@
+"""Exchanges between ranks, each with a deadline.
+
+The caller's process group cannot give one: its timeout is its own, names nobody, and breaks it for good. So ranks
+meet on gloo connections of their own, which `reset()` replaces. Only rows on a GPU travel on the caller's group, and
+only once every rank is known to be in the same exchange.
+
+The store is touched only to connect, and while an exchange is slow. A rank whose deadline passes opens a roll call
+there. Every rank that is waiting answers, and whoever has not answered soon after is the absent one.
+"""
+
+import contextlib
+import dataclasses
+import json
+import time
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from torch_ep.backends._contract import Config, Members
+from torch_ep.backends._faults import Fault
+
+_POLL = 0.1  # seconds between looks at the store
+_ROLL_CALL = 1.5  # seconds that ranks have to answer
+_CONNECT = 4.0  # the least number of seconds for connecting, once all are present
+
+
+class Network(NamedTuple):
+    store: dist.Store
+    process_group: dist.ProcessGroup | None  # None for threads
+
+
+class Faulted(Exception):
+    """Unwinds an op. The back end catches it."""
+
+    def __init__(self, fault: Fault) -> None:
+        self.fault = fault
+
+
+class Wire:
+    """A group's connections. `key` is the same on all ranks, and no other group's."""
+
+    def __init__(self, config: Config, members: Members, network: Network, key: str) -> None:
+        self._config = config
+        self._rank = members.rank
+        self._ranks = members.global_ranks
+        self._members = members
+        self._root = dist.PrefixStore(key, network.store)
+        self._resets = 0
+        self._store = dist.PrefixStore("0", self._root)
+        self._process_group = network.process_group
+        self._rail = self._rank % config.ranks_per_domain
+        self._links: dict[bool, dist.ProcessGroupGloo] = {}  # by whether it is the rail's
+        self._calls = 0
+        self._op = ""
+        self._on_rail = False
+
+    def begin(self, op: str, on_rail: bool) -> Sequence[int]:
+        """Starts a call among all ranks, or among this rank's rail. Returns their global ranks."""
+        self._calls += 1
+        self._op, self._on_rail = op, on_rail
+        return self._ranks[self._rail :: self._config.ranks_per_domain] if on_rail else self._ranks
+
+    def swap(self, table: Tensor) -> Tensor:
+        """Row r of a small table on the CPU goes to rank r, and row r of the result is from rank r."""
+        return self._all_to_all(table, len(table), [], [])
+
+    def send(self, tensors: Sequence[Tensor], sent: list[int], received: list[int]) -> list[Tensor]:
+        """Of each tensor, the first `sent[0]` rows go to rank 0, the next to rank 1, and so on."""
+        device, group = tensors[0].device, self._process_group
+        if device.type == "cpu" or group is None or f"{device.type}:gloo" in dist.get_backend_config(group):
+            results = [self._all_to_all(each.cpu(), sum(received), sent, received).to(device) for each in tensors]
+            self._barrier()  # Closing a gloo connection discards what it has not yet delivered.
+            return results
+        self._barrier()  # A rank that has given up on this op must not leave the others inside a collective.
+        results = [each.new_empty(sum(received), *each.shape[1:]) for each in tensors]
+        for result, each in zip(results, tensors, strict=True):
+            dist.all_to_all_single(result, each.contiguous(), received, sent, group)
+        return results
+
+    def tell(self, fault: Fault) -> Fault:
+        """Leaves `fault` for the peers, unless there is an earlier one. Returns the first."""
+        with contextlib.suppress(RuntimeError):
+            first = self._store.compare_set("fault", "", json.dumps(dataclasses.asdict(fault)))
+            return Fault(**json.loads(first))
+        return fault
+
+    def reset(self) -> None:
+        """Collective. Starts afresh, with keys and connections that hold nothing from before."""
+        self._members.gather(None)
+        self.close()
+        self._resets += 1
+        self._store = dist.PrefixStore(str(self._resets), self._root)
+        self._calls = 0
+
+    def close(self) -> None:
+        self._links.clear()
+
+    def _barrier(self) -> None:
+        self.swap(torch.zeros(len(self._ranks), 1, device="cpu"))
+
+    def _all_to_all(self, rows: Tensor, count: int, sent: list[int], received: list[int]) -> Tensor:
+        link = self._link()
+        result = rows.new_empty(count, *rows.shape[1:])
+        options = dist.AllToAllOptions()
+        options.timeout = timedelta(seconds=self._config.timeout + 2 * _CONNECT)  # Our own deadline comes first.
+        work = link.alltoall_base(result, rows.contiguous(), received, sent, options)
+
+        def done() -> bool:
+            failed = work.is_completed()
+            try:
+                return work.wait(timedelta(seconds=_POLL))
+            except RuntimeError:
+                if failed:  # A connection broke. Only the roll call can say whose doing that was.
+                    time.sleep(_POLL)
+                return False
+
+        try:
+            self._wait(done)
+        except BaseException:
+            # Gloo's one way to cancel is a receive that times out. Left pending, the work would hold up the exit.
+            with contextlib.suppress(RuntimeError):
+                link.recv_anysource([torch.empty(1, device="cpu")], 0).wait(timedelta(milliseconds=1))
+            raise
+        return result
+
+    def _link(self) -> dist.ProcessGroupGloo:
+        """Connects at first use, so a group that only ever runs the kernels never does."""
+        if self._on_rail not in self._links:
+            stride = self._config.ranks_per_domain if self._on_rail else 1
+            rank, size = self._rank // stride, len(self._ranks) // stride
+            store = dist.PrefixStore(f"rail{self._rail}" if self._on_rail else "all", self._store)
+
+            def present() -> bool:
+                for pause in (0.0, 0.001, 0.002, 0.004, 0.008, 0.016, 0.032):
+                    time.sleep(pause)
+                    if store.add("present", 0) == size:
+                        return True
+                return False
+
+            try:
+                store.add("present", 1)
+                self._wait(present)
+            except dist.DistError:
+                raise Faulted(self._store_lost()) from None
+            patience = timedelta(seconds=max(self._config.timeout, _CONNECT))
+            self._links[self._on_rail] = dist.ProcessGroupGloo(store, rank, size, patience)
+        return self._links[self._on_rail]
+
+    def _wait(self, done: Callable[[], bool]) -> None:
+        """`done` blocks for a moment at most."""
+        deadline = time.monotonic() + self._config.timeout
+        store_is_up = True
+        while not done():
+            late = time.monotonic() > deadline
+            if store_is_up:
+                try:
+                    self._look_around(late)
+                except dist.DistError:
+                    store_is_up = False  # Its host may have finished, while our peers are only slow.
+            if late:
+                raise Faulted(self._store_lost())
+
+    def _look_around(self, late: bool) -> None:
+        self._heed_peers()
+        if late or self._store.check(["roll"]):
+            raise Faulted(self.tell(self._roll_call()))
+        if self._config.ranks_per_domain == len(self._ranks):
+            return
+        # A rail barrier has connections of its own, so a rank that is in another op would never hear of it.
+        key, me = f"barrier{self._rail}", self._ranks[self._rank]
+        if self._on_rail:
+            self._store.set(key, f"{self._calls} {me}")
+        elif self._store.check([key]):
+            call, rank = map(int, self._store.get(key).split())
+            if call == self._calls:
+                raise Faulted(self.tell(Fault("out_of_step", self._op, rank, me, other_op="rail_barrier")))
+
+    def _heed_peers(self) -> None:
+        if self._store.check(["fault"]):
+            raise Faulted(Fault(**json.loads(self._store.get("fault"))))
+
+    def _roll_call(self) -> Fault:
+        # Only the rank whose deadline passed knows whom it waited for, so the others leave the verdict to it.
+        opened = self._store.add("roll", 1) == 1
+        self._store.append("answers", f"{self._ranks[self._rank]} ")
+        end = time.monotonic() + _ROLL_CALL * (1 if opened else 2)
+        while time.monotonic() < end:
+            time.sleep(_POLL / 4)
+            self._heed_peers()
+        awaited = self._ranks[self._rail :: self._config.ranks_per_domain] if self._on_rail else self._ranks
+        answers = [rank for rank in map(int, self._store.get("answers").split()) if rank in awaited]
+        # If all have answered, the last of them arrived during the roll call.
+        absent = sorted(set(awaited) - set(answers)) or answers[-1:]
+        return self._timeout(absent[0], f"also absent: {', '.join(map(str, absent[1:]))}" if absent[1:] else "")
+
+    def _store_lost(self) -> Fault:
+        return self._timeout(0, "the process group's store, which rank 0 or its launcher hosts, is gone")
+
+    def _timeout(self, rank: int, detail: str) -> Fault:
+        limit = round(self._config.timeout * 1000)
+        return Fault("timeout", self._op, rank, self._ranks[self._rank], limit=limit, detail=detail)
