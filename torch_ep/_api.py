@@ -70,7 +70,7 @@ def dispatch(
     _require("dispatch", Tensor, x=x, expert_ids=expert_ids, expert_weights=expert_weights)
     _require("dispatch", ExpertGroup, group=group)
     _require_integers("dispatch", capacity=0 if capacity is None else capacity, align=align, headroom=headroom)
-    arguments = x, expert_ids, expert_weights, group.name, len(group.local_experts)
+    arguments = x, expert_ids, expert_weights, group.name, group._config.local_experts
     if capacity is None:
         if x.is_meta:
             raise ValueError("dispatch: capacity must be an integer on the meta device, which has no ids to count")

@@ -63,28 +63,37 @@ def _trace(mode: Any, op: Op, types: Any, args: Any, kwargs: Any) -> Any:
 
 @functools.cache
 def _register_lowerings() -> None:
-    from torch._inductor.lowering import register_lowering
-
-    for op in _ordered:
-        register_lowering(op, type_promotion_kind=None)(_lowering(op))
-
-
-def _lowering(op: Op) -> Callable[..., Any]:
-    """Inductor files the order of effects under buffer names and looks it up under operation names, so it is lost."""
-    from torch._inductor.ir import FallbackKernel
-    from torch._inductor.lowering import fallback_handler
+    from torch._inductor.lowering import fallback_handler, register_lowering
     from torch._inductor.virtualized import V
 
-    fallback = fallback_handler(op)
+    def lower(fallback: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        _chain(V.graph)
+        return fallback(*args, **kwargs)
 
-    def lower(*args: Any, **kwargs: Any) -> Any:
-        previous = V.graph.effectful_ops.get(EffectType.ORDERED)
-        first = len(V.graph.operations)
-        result = fallback(*args, **kwargs)
-        if previous is not None:
-            for operation in V.graph.operations[first:]:
-                if isinstance(operation, FallbackKernel) and operation.op_overload is op:
-                    V.graph.additional_star_deps[operation.get_operation_name()].add(previous.get_name())
-        return result
+    for op in _ordered:
+        register_lowering(op, type_promotion_kind=None)(functools.partial(lower, fallback_handler(op)))
 
-    return lower
+
+def _chain(graph: Any) -> None:
+    """From here on in this Inductor graph, makes each of our ops and each other collective follow the one before.
+
+    Inductor reorders independent operations by their sizes, which differ between ranks. Effects should prevent that,
+    but it files their order under buffer names and looks it up under operation names.
+    """
+    from torch._inductor.utils import is_collective
+
+    if "register_operation" in vars(graph):
+        return
+    register = graph.register_operation
+    previous = next(filter(is_collective, reversed(graph.operations)), None)
+
+    def register_in_order(operation: Any) -> str:
+        nonlocal previous
+        name = register(operation)
+        if is_collective(operation) or getattr(operation, "op_overload", None) in _ordered:
+            if previous is not None:
+                graph.additional_buffer_deps[name].add(previous.get_name())  # orders, and keeps no buffer alive
+            previous = operation
+        return name
+
+    graph.register_operation = register_in_order
