@@ -4,7 +4,7 @@ import contextlib
 import queue
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
@@ -21,12 +21,10 @@ LIFETIME = 3600.0
 
 
 @contextlib.contextmanager
-def ranks_on(
-    card: Card, count: int, shape: Shape, how: Literal["phases", "streams"] = "phases"
-) -> Iterator[OnEveryRank]:
+def ranks_on(card: Card, count: int, shape: Shape) -> Iterator[OnEveryRank]:
     """Yields a function that has every rank call `order(group)`, and returns their results.
 
-    `shape` has one rank's tokens and all ranks' experts. Phase by phase, orders run on the caller's current stream.
+    `shape` has one rank's tokens and all ranks' experts. Orders run phase by phase, on the caller's current stream.
     """
     inboxes: list[queue.SimpleQueue] = [queue.SimpleQueue() for _ in range(count)]
 
@@ -48,7 +46,7 @@ def ranks_on(
                     reply.set_exception(error)
 
     def on_every_rank(order: Order) -> list[Any]:
-        stream = torch.cuda.current_stream() if card.device.type == "cuda" and how == "phases" else None
+        stream = torch.cuda.current_stream() if card.device.type == "cuda" else None
         replies: list[Future] = [Future() for _ in inboxes]
         for inbox, reply in zip(inboxes, replies, strict=True):
             inbox.put((order, stream, reply))
@@ -58,7 +56,9 @@ def ranks_on(
         return [reply.result() for reply in replies]
 
     with ThreadPoolExecutor(1) as launcher:
-        running: Future = launcher.submit(run_ranks, serve, count, how=how, device=card.device.type, timeout=LIFETIME)
+        running: Future = launcher.submit(
+            run_ranks, serve, count, how="phases", device=card.device.type, timeout=LIFETIME
+        )
         try:
             yield on_every_rank
             on_every_rank(torch_ep.ExpertGroup.check)

@@ -14,6 +14,7 @@ from torch_ep.cli._stock import WrongResultError, check_error, relative_error
 FEW_SMS = 16
 
 
+@torch.no_grad()
 def copies(card: Card) -> Iterator[Row]:
     shape = SHAPES["deepseek-v3/8"]
     x, ids, weights, _, _ = random_layer(shape._replace(intermediate=8), card.device)

@@ -1,7 +1,7 @@
 """What does not depend on the number of tokens: a barrier, a call's time on the host, and compiling."""
 
+import itertools
 import statistics
-import threading
 import time
 from collections.abc import Iterator
 
@@ -11,14 +11,14 @@ import torch_ep
 from torch_ep.backends import cuda
 from torch_ep.cli._bench.one_rank import fused_moe
 from torch_ep.cli._card import ROUNDS, Card
-from torch_ep.cli._layers import SHAPES, Layer, Shape, random_layer, trainable
+from torch_ep.cli._layers import SHAPES, Layer, random_layer, trainable
 from torch_ep.cli._output import Row
-from torch_ep.cli._ranks import ranks_on
+from torch_ep.cli._ranks import PEER_TIMEOUT
 from torch_ep.cli._stock import Yardstick
-from torch_ep.ops import _groups
+from torch_ep.testing import capture, run_ranks
 
 RANKS = 8
-BARRIERS = 200
+BARRIERS = 400  # A replay lasts longer than the host takes to launch every rank's next one.
 HOST_CALLS = 50  # Few enough to fit the launch queue, so that the host never waits for the GPU.
 NEW_SHAPE = (2048, 1408, 6)
 
@@ -44,38 +44,20 @@ def _host_us(layer: Layer) -> float:
 
 
 def _barrier_us(card: Card) -> float:
-    like = torch.empty(0, device=card.device, dtype=torch.bfloat16)
-    one_at_a_time = threading.Lock()  # Beginning and ending a capture touch state that all threads share.
+    def time_barriers(rank: int) -> list[float]:
+        group = torch_ep.ExpertGroup(
+            num_experts=RANKS, top_k=1, hidden=8, max_tokens=1, backend=card.backend, timeout=PEER_TIMEOUT
+        )
+        replay = capture(lambda: [group._backend.barrier() for _ in range(BARRIERS)])
+        events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(ROUNDS)]
+        replay()  # Keeps the GPU busy while the host queues the rest.
+        for start, end in events:
+            start.record()
+            replay()
+            end.record()
+        group.check()
+        torch.cuda.current_stream().synchronize()
+        return [start.elapsed_time(end) for start, end in events]
 
-    def barriers(group: torch_ep.ExpertGroup, count: int) -> None:
-        backend = _groups.backend(group.name, "barrier", like)
-        for _ in range(count):
-            backend.barrier()  # type: ignore[attr-defined]
-
-    def capture(group: torch_ep.ExpertGroup) -> torch.cuda.CUDAGraph:
-        graph = torch.cuda.CUDAGraph()
-        with one_at_a_time:
-            graph.capture_begin(capture_error_mode="relaxed")
-        barriers(group, BARRIERS)
-        with one_at_a_time:
-            graph.capture_end()
-        return graph
-
-    def replay(group: torch_ep.ExpertGroup) -> tuple[torch.cuda.Event, torch.cuda.Event]:
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        graphs[group.rank].replay()  # Absorbs the difference between the ranks' launch times.
-        start.record()
-        graphs[group.rank].replay()
-        end.record()
-        return start, end
-
-    with ranks_on(card, RANKS, Shape(1, 8, 8, RANKS, 1), "streams") as on_every_rank:
-        on_every_rank(lambda group: barriers(group, 1))
-        torch.cuda.synchronize()
-        graphs = on_every_rank(capture)
-        times = []
-        for _ in range(ROUNDS):
-            events = on_every_rank(replay)
-            torch.cuda.synchronize()
-            times += [start.elapsed_time(end) for start, end in events]
-    return statistics.median(times) / BARRIERS * 1e3
+    times = run_ranks(time_barriers, RANKS, how="streams", device="cuda")
+    return statistics.median(itertools.chain(*times)) / BARRIERS * 1e3

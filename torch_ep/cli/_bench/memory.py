@@ -36,10 +36,14 @@ def _measure(card: Card, ranks: int) -> Row:
     grad = torch.randn_like(layer.x)
     kept: list[Tensor] = []
 
+    def keep(tensor: Tensor) -> Tensor:
+        kept.append(tensor.detach())
+        return kept[-1]
+
     def rank_0(group: torch_ep.ExpertGroup) -> tuple[Tensor, ...]:
         def moe(*arguments: Any) -> Tensor:
             torch.cuda.memory._set_memory_metadata("forward")
-            with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor) or tensor, lambda t: t):  # type: ignore[func-returns-value]
+            with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
                 y = torch_ep.mega_moe(*Layer(*arguments), group)
             torch.cuda.memory._set_memory_metadata("backward")
             return y
@@ -52,7 +56,7 @@ def _measure(card: Card, ranks: int) -> Row:
         torch.autograd.grad(torch_ep.mega_moe(*layer._replace(x=x), group, saved_rows=0), x, grad)
 
     with ranks_on(card, ranks, DEEPSEEK) as on_every_rank:
-        torch.cuda.memory._record_memory_history(context=None, clear_history=True)
+        torch.cuda.memory._record_memory_history(context=None, stacks="python", clear_history=True)
         try:
             results = on_every_rank(lambda group: peer(group) if group.rank else rank_0(group))[0]
             trace = torch.cuda.memory._snapshot()["device_traces"][card.device.index]

@@ -63,6 +63,7 @@ def skew(card: Card) -> Iterator[Row]:
 
 
 def _graph(card: Card, on_every_rank: OnEveryRank, layer: Layer) -> Callable[[], list[Tensor]]:
+    @torch.no_grad()
     def run(group: torch_ep.ExpertGroup) -> Tensor:
         return torch_ep.mega_moe(*layer.of_rank(group.rank, RANKS), group, headroom=0)
 
