@@ -36,10 +36,15 @@ def define(
     op = getattr(torch.ops.ep, name).default
 
     def autograd(keys: _torch.KeySet, *args: Any) -> Any:
-        if function is not None and torch.is_grad_enabled() and _torch.any_requires_grad(*args):
-            return function.apply(keys, *args)
+        if torch.is_grad_enabled() and _torch.any_requires_grad(*args):
+            if function is not None:
+                return function.apply(keys, *args)
+        elif _torch.only_device_left(keys):
+            return run(*args)  # A second pass through the dispatcher would double its share of the host time.
         return _torch.below_autograd(op, keys, *args)
 
+    for kernel in (run, autograd, _autocast):
+        _torch.hide_from_dynamo(kernel)
     _library.impl(name, run, "CompositeExplicitAutograd")
     _library.impl(name, autograd, "Autograd", with_keyset=True)
     for device_type in ("cpu", "cuda"):

@@ -28,6 +28,23 @@ def below_autograd(op: Op, keys: KeySet, *args: Any) -> Any:
         return op.redispatch(keys & _AFTER_AUTOGRAD, *args)
 
 
+@functools.cache
+def _only_device_left(keys: int) -> bool:
+    return (KeySet.from_raw_repr(keys) & _AFTER_AUTOGRAD).highestPriorityTypeId() in (_Key.CPU, _Key.CUDA)
+
+
+def only_device_left(keys: KeySet) -> bool:
+    """Whether no mode, subclass or transform stands between autograd and the op's implementation."""
+    return _only_device_left(keys.raw_repr())
+
+
+def hide_from_dynamo(kernel: Callable[..., Any]) -> None:
+    """After a graph break an op may run eagerly, and Dynamo would then compile the back end. Costs nothing per call."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(kernel.__code__, frames._FrameExecStrategy(skip, skip))
+
+
 def below_autocast(op: Op, key: str, *args: Any) -> Any:
     with torch._C._ExcludeDispatchKeyGuard(KeySet(getattr(_Key, key))):
         return op(*args)
@@ -50,7 +67,7 @@ def _trace(mode: Any, op: Op, types: Any, args: Any, kwargs: Any) -> Any:
     if tracing is None:
         return mode.__torch_dispatch__(op, types, args, kwargs)
     nodes = tracing.tracer.graph.nodes
-    last = next(reversed(nodes), None)
+    last = next(iter(reversed(nodes)), None)
     result = mode.__torch_dispatch__(op, types, args, kwargs)
     for node in reversed(nodes):
         if node is last:

@@ -1,0 +1,39 @@
+# ruff: noqa: E501
+"""Schemas are saved in exported programs. A change here must only append arguments that have defaults."""
+
+import ast
+import sys
+from pathlib import Path
+
+import torch
+from expecttest import assert_expected_inline
+
+import torch_ep.meta
+
+
+def test_schemas():
+    names = sorted(name for name in torch._C._dispatch_get_all_op_names() if name.startswith("ep::"))
+    schemas = "\n".join(str(getattr(torch.ops.ep, name[4:]).default._schema) for name in names)
+    assert_expected_inline(
+        schemas,
+        """\
+ep::_combine_backward(Tensor tokens, Tensor[] handle, str group, SymInt headroom) -> Tensor
+ep::_count(Tensor x, Tensor expert_ids, Tensor expert_weights, str group, int local_experts, SymInt headroom, int align) -> Tensor
+ep::_dispatch_backward(Tensor rows, Tensor weights, Tensor[] handle, str group, SymInt headroom) -> (Tensor x, Tensor expert_weights)
+ep::_mega_moe_backward(Tensor grad, Tensor saved, bool[] needs, Tensor x, Tensor expert_ids, Tensor expert_weights, Tensor gate_up, Tensor down, str? group, SymInt headroom, Tensor? up=None, Tensor? gate_up_bias=None, Tensor? down_bias=None, bool interleaved=False, str activation="swiglu", float alpha=1., float? limit=None, float up_offset=0.) -> (Tensor? x, Tensor? expert_weights, Tensor? gate_up, Tensor? down, Tensor? gate_up_bias, Tensor? down_bias)
+ep::combine(Tensor rows, Tensor[] handle, str group, SymInt headroom=2, Tensor? weights=None, Tensor? anchor=None) -> Tensor
+ep::dispatch(Tensor x, Tensor expert_ids, Tensor expert_weights, str group, int local_experts, SymInt capacity, SymInt headroom=2, int align=1, Tensor? anchor=None) -> (Tensor rows, Tensor weights, Tensor counts, Tensor offsets, Tensor origins, Tensor slots)
+ep::mega_moe(Tensor x, Tensor expert_ids, Tensor expert_weights, Tensor gate_up, Tensor down, str? group=None, SymInt headroom=2, SymInt? saved_rows=None, Tensor? anchor=None, Tensor? up=None, Tensor? gate_up_bias=None, Tensor? down_bias=None, bool interleaved=False, str activation="swiglu", float alpha=1., float? limit=None, float up_offset=0.) -> (Tensor y, Tensor saved)
+ep::rail_barrier(Tensor like, str group, int tag=0) -> ()""",
+    )
+
+
+def test_meta_imports_only_torch():
+    imported = set()
+    for path in Path(torch_ep.meta.__file__).parent.glob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                imported.update(alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom) and node.level != 1:
+                imported.add("." * node.level + (node.module or ""))
+    assert {name.split(".")[0] for name in imported} - sys.stdlib_module_names == {"torch"}
