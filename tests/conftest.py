@@ -12,6 +12,10 @@ from torch_ep.testing._processes import Pool
 MAX_IDLE_PROCESSES = 16
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "xdist_group(name): with --dist loadgroup, these tests share a worker")
+
+
 def pytest_collection_modifyitems(items):
     if not torch.cuda.is_available():
         for item in items:

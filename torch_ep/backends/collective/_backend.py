@@ -146,6 +146,9 @@ class Collective:
             yield
         except Faulted as stop:
             self._fault = stop.fault
+        except BaseException as error:
+            self._fault = self._peers.abandon(error)
+            raise
 
     @contextlib.contextmanager
     def _inside(self, op: str) -> Iterator[None]:

@@ -59,6 +59,14 @@ class Peers:
         """Of each tensor, the first `sent[0]` rows go to rank 0, the next to rank 1, and so on."""
         return tensors if self._wire is None else self._wire.send(tensors, sent, received)
 
+    def abandon(self, error: BaseException) -> Fault | None:
+        """An exception has ended this rank's op halfway, so its next message is not the one that its peers expect."""
+        if self._wire is None:
+            return None
+        peer = next(rank for rank in self._ranks if rank != self._me)
+        where = f"the handler of {type(error).__name__}"
+        return self._wire.tell(Fault("out_of_step", self._op, self._me, peer, other_op=where))
+
     def reset(self) -> None:
         if self._wire is not None:
             self._wire.reset()
