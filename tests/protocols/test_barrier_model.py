@@ -1,26 +1,11 @@
-"""Small models of the protocols, searched exhaustively: every interleaving, and every order of delivery."""
+"""A small model of the barrier and of buffer reuse, in every interleaving and every order of delivery."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import pytest
 
-
-class Violation(Exception):
-    pass
-
-
-def search(model):
-    """Visits every reachable state, and returns how many. Every step makes progress, so only a dead end can hang."""
-    seen, unvisited = {model.start()}, [model.start()]
-    while unvisited:
-        state = unvisited.pop()
-        following = set(model.steps(state))
-        if not following and not model.finished(state):
-            raise Violation(f"deadlock in {state}")
-        unvisited += following - seen
-        seen |= following
-    return len(seen)
+from tests.protocols.search import Violation, search
 
 
 def changed(values, index, value):
@@ -30,8 +15,6 @@ def changed(values, index, value):
 def stored(memory, address, value):
     return frozenset((dict(memory) | {address: value}).items())
 
-
-# Barriers and buffer reuse
 
 BARRIER = ("arrive", "wait")
 DATA_OP = ("publish", *BARRIER, "pull", "push", *BARRIER, "reduce")
