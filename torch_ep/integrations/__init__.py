@@ -1,0 +1,1 @@
+"""Hugging Face transformers and Torch-TensorRT. Each module needs the extra of its name."""
