@@ -1,6 +1,7 @@
 """The GPU as a measuring instrument."""
 
 import functools
+import os
 import statistics
 from collections.abc import Callable, Mapping
 from typing import TypeVar
@@ -17,9 +18,12 @@ MIB = 2**20
 
 
 def why_no_card() -> str | None:
-    """Why the kernels cannot run in this process, if they cannot."""
+    """Why the kernels cannot run in this process, if they cannot. Starts CUDA."""
     if not torch.cuda.is_available():
         return f"PyTorch {torch.__version__} sees no CUDA GPU on this machine"
+    if not torch.cuda.is_initialized():
+        # Streams that share a hardware queue wait for each other, which ranks and competitors must not.
+        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
     return cuda.unavailable(None, torch.device("cuda", torch.cuda.current_device()))
 
 

@@ -3,7 +3,6 @@
 import argparse
 import gc
 import json
-import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -53,8 +52,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    if not torch.cuda.is_initialized():
-        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")  # Ranks as streams must not share a hardware queue.
     obstacle = why_no_card()
     card = None if obstacle else Card()
     report: dict[str, Any] = {"gpu": card and card.name, "torch": torch.__version__, "sections": {}, "errors": {}}
