@@ -1,0 +1,63 @@
+"""A wheel, an sdist and a git URL each install outside the checkout, whole, and run the demo."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+SOURCES = ("torch_ep", "meta", "csrc", "setup.py", "pyproject.toml", "MANIFEST.in", "README.md", "CHANGELOG.md")
+
+
+def run(*command, cwd, **options):
+    return subprocess.check_output(command, cwd=cwd, text=True, timeout=600, **options)
+
+
+def files(package):
+    return {
+        (Path(folder) / name).relative_to(package)
+        for folder, _, names in os.walk(package, followlinks=True)
+        for name in names
+        if not name.endswith(".pyc")
+    }
+
+
+def build(kind, checkout):
+    run(sys.executable, "-c", f"from setuptools import build_meta; build_meta.build_{kind}('dist')", cwd=checkout)
+    (archive,) = (checkout / "dist").iterdir()
+    return archive
+
+
+def commit(checkout):
+    if not shutil.which("git"):
+        pytest.skip("needs git")
+    git = ("git", "-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false")
+    for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "All"]):
+        run(*git, *command, cwd=checkout)
+    return f"git+{checkout.as_uri()}"
+
+
+@pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
+def test_installs_and_runs_the_demo(kind, tmp_path):
+    checkout, site = tmp_path / "checkout", tmp_path / "site"
+    shutil.copytree(
+        ROOT,
+        checkout,
+        symlinks=True,
+        ignore=lambda folder, names: set(names) - set(SOURCES) if Path(folder) == ROOT else ["__pycache__"],
+    )
+    source = commit(checkout) if kind == "git" else build(kind, checkout)
+    install = ("pip", "install", "--no-index", "--no-deps", "--no-build-isolation", "--no-cache-dir", "--target", site)
+    run(sys.executable, "-m", *install, source, cwd=tmp_path)
+    shutil.rmtree(checkout)
+
+    assert files(site / "torch_ep") == files(ROOT / "torch_ep")
+    (info,) = site.glob("*.dist-info")
+    assert {path.name for path in site.iterdir()} == {"torch_ep", info.name}
+    assert "Tag: py3-none-any" in (info / "WHEEL").read_text()
+    # `python -m` looks in the current folder first, so this copy wins over any other that is installed.
+    demo = run(sys.executable, "-m", "torch_ep", "demo", "--no-compile", "--steps", "10", cwd=site)
+    assert "tokens per second" in demo
