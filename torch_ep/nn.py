@@ -1,5 +1,7 @@
 """Modules."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -70,7 +72,7 @@ class Experts(torch.nn.Module):
             (self.down_proj_bias, self.intermediate),
         ):
             if parameter is not None:
-                torch.nn.init.uniform_(parameter, -(fan_in**-0.5), fan_in**-0.5)
+                _uniform(parameter, fan_in**-0.5)
 
     def forward(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
         """Each token's weighted sum over its experts. `x` is [T, hidden]; ids (global) and weights are [T, top_k]."""
@@ -95,3 +97,15 @@ class Experts(torch.nn.Module):
             f"num_experts={self.num_experts}, hidden={self.hidden}, intermediate={self.intermediate}, "
             f"activation={self.activation}, bias={self.down_proj_bias is not None}"
         )
+
+
+@torch.no_grad()
+def _uniform(parameter: Any, bound: float) -> None:
+    if parameter.device.type == "cpu" and hasattr(parameter, "device_mesh"):
+        from torch.distributed.tensor import distribute_tensor
+
+        # On the CPU a DTensor draws the same numbers for every shard, which would give all ranks the same experts.
+        whole = torch.empty(parameter.shape, dtype=parameter.dtype, device="cpu").uniform_(-bound, bound)
+        parameter.copy_(distribute_tensor(whole, parameter.device_mesh, parameter.placements, src_data_rank=None))
+    else:
+        parameter.uniform_(-bound, bound)

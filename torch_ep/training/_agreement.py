@@ -31,7 +31,11 @@ def _install_hook() -> None:
 @torch.compiler.disable
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-    models = [model for model in _models if any(id(parameter) in held for parameter in model.parameters())]
+    models = [
+        model
+        for model, (group, _) in _models.items()
+        if group._is_open() and any(id(parameter) in held for parameter in model.parameters())
+    ]
     if not models:
         return None
 

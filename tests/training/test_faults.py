@@ -1,0 +1,91 @@
+"""A failed step raises on every rank, reaches neither weights nor optimizer state, and can be got over."""
+
+import time
+
+import pytest
+import torch
+
+import torch_ep
+from tests.training import _model as m
+
+CULPRIT = 3
+
+
+def bad_id(model):
+    return model.blocks[1].experts.register_forward_pre_hook(lambda _, args: (args[0], args[1] * 0 + 99, args[2]))
+
+
+def too_many_tokens(model):
+    return model.register_forward_pre_hook(lambda _, args: tuple(torch.cat([arg] * 3) for arg in args))
+
+
+def late_in_backward(model):
+    def delay(module, args, output):
+        output.register_hook(lambda grad: time.sleep(6))
+
+    return model.blocks[0].experts.register_forward_hook(delay)
+
+
+FAULTS = {
+    "routing": (bad_id, torch_ep.RoutingError, "rank 3 passed expert id 99"),
+    "tokens": (too_many_tokens, torch_ep.CapacityError, "rank 3 passed 48 tokens"),
+    "timeout": (late_in_backward, torch_ep.PeerTimeoutError, "rank 3 did not reach"),
+}
+
+
+def run(rank, device, shape, fault, how):
+    """Weights after steps 0 and 2. With a fault, step 1 fails in between."""
+    model = m.Model()
+    with m.spread(model, device, shape, timeout=4 if fault == "timeout" else 120) as group:
+        optimizer = torch.optim.AdamW(model.parameters())
+
+        def step(seed):
+            def closure():
+                model(*m.batch(seed * m.RANKS + rank, 16, device)).backward()
+                torch_ep.clip_grad_norm_(model.parameters(), 1.0)
+
+            if how == "closure":
+                optimizer.step(closure)
+            elif how == "keyword closure":
+                optimizer.step(closure=closure)
+            else:
+                closure()
+                optimizer.step()
+            optimizer.zero_grad()
+
+        step(0)
+        if fault:
+            cause, error, message = FAULTS[fault]
+            hook = cause(model) if rank == CULPRIT else None
+            with pytest.raises(error, match=message):
+                step(1)
+            if hook:
+                hook.remove()
+            with pytest.raises(error, match=message):  # until reset
+                optimizer.step()
+            if rank == 0:  # another model's optimizer is no collective
+                torch.optim.SGD([torch.zeros(1, requires_grad=True)]).step()
+            group.reset()
+        step(2)
+        assert {int(state["step"]) for state in optimizer.state.values()} == {2}
+        return m.weights(model)
+
+
+def recover(rank, device, shape, fault, how):
+    undisturbed = run(rank, device, shape, None, how)  # first, so that a short timeout does not span a compile
+    torch.testing.assert_close(run(rank, device, shape, fault, how), undisturbed, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("shape", "fault"),
+    [((1, 1, 4), "tokens"), ((1, 2, 2), "routing"), ((2, 1, 2), "routing"), ((2, 1, 2), "timeout")],
+    ids=str,
+)
+@pytest.mark.parametrize("device", m.DEVICES)
+def test_training_goes_on_as_if_the_failed_step_had_not_been(ranks, device, shape, fault):
+    m.on_ranks(ranks, recover, device, shape, fault, "step")
+
+
+@pytest.mark.parametrize("how", ["closure", "keyword closure"])
+def test_a_fault_inside_the_optimizers_closure(ranks, how):
+    m.on_ranks(ranks, recover, "cpu", (1, 2, 2), "routing", how)

@@ -1,0 +1,242 @@
+"""`parallelize` in eager mode, against one process."""
+
+import copy
+import functools
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, FullyShardedDataParallel, MixedPrecisionPolicy
+from torch.distributed.tensor import DTensor
+
+import torch_ep
+from tests.training import _model as m
+
+MESHES = [(1, 1, 4), (1, 2, 2), (2, 1, 2)]
+
+
+def train(rank, device, shape, names, settings, options):
+    model = m.Model(**settings)
+    original = copy.deepcopy(model)
+    dtype = options["mp_policy"].param_dtype if "mp_policy" in options else None
+    batches = functools.partial(batches_for, settings.get("experts", m.EXPERTS))
+    with m.spread(model, device, shape, names, **options):
+        m.assert_trains_like_one_process(model, original, device, batches, dtype)
+
+
+def batches_for(experts, seed, device):
+    return [(x, scores[:, :experts]) for x, scores in m.uneven_batches(seed, device)]
+
+
+@pytest.mark.parametrize("checkpointing", m.CHECKPOINTS)
+@pytest.mark.parametrize("shape", MESHES, ids=str)
+@pytest.mark.parametrize("device", m.DEVICES)
+def test_gradients_and_three_steps_match_one_process(ranks, device, shape, checkpointing):
+    m.on_ranks(ranks, train, device, shape, m.NAMES, {"checkpointing": checkpointing}, {})
+
+
+@pytest.mark.parametrize(
+    ("shape", "names"),
+    [
+        ((4,), ("ep",)),
+        ((2, 2), ("shard", "ep")),
+        ((2, 2), ("replicate", "ep")),
+        ((2, 2), ("ep", "shard")),
+        ((2, 2), ("ep", "replicate")),
+        ((2, 2, 1), m.NAMES),
+    ],
+    ids=str,
+)
+def test_dimensions_are_optional_and_in_any_order(ranks, shape, names):
+    m.on_ranks(ranks, train, "cpu", shape, names, {}, {})
+
+
+def test_more_shards_than_a_rank_has_experts(ranks):
+    m.on_ranks(ranks, train, "cpu", (1, 2, 2), m.NAMES, {"experts": 2}, {})
+
+
+@pytest.mark.parametrize("shape", MESHES[:2], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"mp_policy": MixedPrecisionPolicy(torch.bfloat16, torch.float32)},
+        {"offload_policy": CPUOffloadPolicy(pin_memory=False)},
+        {"reshard_after_forward": False, "saved_rows": 0},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_options_reach_fsdp(ranks, shape, options):
+    m.on_ranks(ranks, train, "cpu", shape, m.NAMES, {}, options)
+
+
+def skewed_batches(seed, device):
+    """Every token picks experts 0 and 1, and rank 0 has no tokens."""
+    batches = m.uneven_batches(seed, device)
+    batches[0] = m.batch(0, 0, device)
+    return [(x, -torch.arange(4.0, device=device).expand(len(x), 4)) for x, _ in batches]
+
+
+def idle_experts(rank, device, adamw):
+    model = m.Model(experts=4)
+    original = copy.deepcopy(model)
+    # A wide eps keeps Adam from turning the rounding noise of a gradient near zero into a whole step.
+    optimizer = functools.partial(torch.optim.AdamW, lr=1e-2, eps=1e-2, **adamw)
+    with m.spread(model, device, (1, 2, 2)):
+        seen = m.assert_trains_like_one_process(model, original, device, skewed_batches, optimizer=optimizer)
+    for name in "gate_up_proj", "down_proj":
+        grad = seen[f"gradient of blocks.0.experts.{name}"]
+        assert grad[:2].any()
+        assert not grad[2:].any()
+
+
+@pytest.mark.parametrize("adamw", [{"foreach": True}, {"fused": True}], ids=["foreach", "fused"])
+@pytest.mark.parametrize("device", m.DEVICES)
+def test_a_rank_without_rows_gets_zero_gradients_and_adamw_matches(ranks, device, adamw):
+    m.on_ranks(ranks, idle_experts, device, adamw)
+
+
+def fsdp1(rank, device):
+    model = m.Model().to(device)
+    original, experts = copy.deepcopy(model), [block.experts for block in model.blocks]
+    with m.spread(model, device, (1, 1, 4), fsdp=False):
+        assert not any(isinstance(module, FSDPModule) for module in model.modules())
+        device_id = torch.empty(0, device=device).device
+        wrapped = FullyShardedDataParallel(model, ignored_modules=experts, use_orig_params=True, device_id=device_id)
+        optimizer = m.sgd(wrapped.parameters())
+        for step in range(3):
+            with torch.autocast(device, enabled=device == "cuda", dtype=torch.bfloat16):
+                loss = wrapped(*m.uneven_batches(step, device)[rank])
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        with FullyShardedDataParallel.summon_full_params(wrapped):
+            ours = m.weights(model)
+    twins = [m.OneProcess(original, dtype, device) for dtype in (m.DTYPES[device], torch.float64)]
+    for twin in twins:
+        m.three_steps(twin.model, lambda seed, twin=twin: twin(m.uneven_batches(seed, device)), micro_batches=1)
+    m.assert_as_close_as(ours, *(m.weights(twin.model) for twin in twins))
+
+
+@pytest.mark.parametrize("device", m.DEVICES)
+def test_fsdp1_with_the_experts_ignored(ranks, device):
+    m.on_ranks(ranks, fsdp1, device)
+
+
+def from_meta(rank, device, shape):
+    original = m.Model()
+    with torch.device("meta"):
+        model = m.Model()
+    with m.spread(model, device, shape):
+        assert all(parameter.is_meta for parameter in model.parameters())
+        model.to_empty(device=device)
+        model.blocks[0].experts.reset_parameters()
+        drawn = m.whole(model.blocks[0].experts.down_proj)
+        assert len(drawn.unique(dim=0)) == m.EXPERTS
+        assert drawn.abs().max() <= m.INTERMEDIATE**-0.5
+        set_model_state_dict(model, original.state_dict(), options=StateDictOptions(full_state_dict=True))
+        m.assert_trains_like_one_process(model, original, device)
+
+
+@pytest.mark.parametrize("shape", MESHES[:2], ids=str)
+@pytest.mark.parametrize("device", m.DEVICES)
+def test_a_model_on_the_meta_device(ranks, device, shape):
+    m.on_ranks(ranks, from_meta, device, shape)
+
+
+def layout(rank, device):
+    model = m.Model(bias=True, saved_rows=5)
+    model.blocks[1].experts.down_proj.requires_grad_(False)
+    before = m.weights(model)
+    model.config = SimpleNamespace(num_experts_per_tok=m.TOP_K)
+    with m.spread(model, device, (1, 2, 2), top_k=None, headroom=4) as group:
+        assert group.world_size == 2
+        assert list(m.weights(model)) == list(before)
+        torch.testing.assert_close(m.weights(model), before, rtol=0, atol=0)
+        assert not model.blocks[1].experts.down_proj.requires_grad
+        for block in model.blocks:
+            assert all(isinstance(module, FSDPModule) for module in (model, block, block.experts))
+            assert (block.experts.headroom, block.experts.saved_rows) == (4, 5)
+        model(*m.batch(rank, 8, device)).backward()
+        for parameter in model.parameters():
+            assert parameter.to_local().numel() * m.RANKS == parameter.numel()
+        return int(group.expert_load.sum())
+
+
+def test_weights_keep_their_names_and_all_layers_share_the_group(ranks):
+    assert sum(m.on_ranks(ranks, layout, "cpu")) == 2 * m.RANKS * 8 * m.TOP_K
+
+
+def arranged(rank, device, how):
+    model = m.Model(layers=1 if how == "one layer, no list" else 2)
+    if how == "shared experts":
+        model.blocks[1].experts = model.blocks[0].experts
+    original = copy.deepcopy(model)
+    if "no list" in how:
+        blocks = list(model.blocks)
+        del model.blocks
+        model.blocks = Attributes(blocks)
+    with m.spread(model, device, (1, 2, 2)):
+        m.assert_trains_like_one_process(model, original, device)
+
+
+class Attributes(nn.Module):
+    def __init__(self, modules):
+        super().__init__()
+        for index, module in enumerate(modules):
+            self.add_module(str(index), module)
+
+    def __iter__(self):
+        return self.children()
+
+
+@pytest.mark.parametrize("how", ["one layer, no list", "two layers, no list", "shared experts"])
+def test_models_without_one_block_per_experts_module(ranks, how):
+    m.on_ranks(ranks, arranged, "cpu", how)
+
+
+def stages(rank, device):
+    mesh = m.mesh_of(device, (2, 1, 2), ("pp", "shard", "ep"))
+    model, stage = m.Model(), rank // 2
+    twins = [m.OneProcess(model, dtype, device) for dtype in (torch.float32, torch.float64)]
+    batches = m.uneven_batches(0, device)
+    with torch_ep.parallelize(model, mesh["shard", "ep"], max_tokens=m.MAX_TOKENS, top_k=m.TOP_K):
+        model(*batches[rank]).backward()
+        ours = m.gradients(model)
+        if stage == 0:  # a stage steps without the other
+            m.sgd(model.parameters()).step()
+    for twin in twins:
+        twin(batches[2 * stage : 2 * stage + 2]).backward()
+    m.assert_as_close_as(ours, *(m.gradients(twin.model) for twin in twins))
+
+
+def test_a_slice_of_a_larger_mesh(ranks):
+    m.on_ranks(ranks, stages, "cpu")
+
+
+def refusals(rank, device):
+    mesh, model = m.mesh_of(device, (1, 1, 4)), m.Model()
+    unequal = nn.ModuleList([torch_ep.nn.Experts(4, 8, 8), torch_ep.nn.Experts(8, 8, 8)])
+    for error, message, change in [
+        (TypeError, "mesh must be a DeviceMesh, got int", {"mesh": 4}),
+        (ValueError, r'named "ep".* has \(\'shard\',\)', {"mesh": mesh["shard"]}),
+        (ValueError, r"has \('pp', 'shard', 'ep'\)", {"mesh": m.mesh_of(device, (2, 1, 2), ("pp", "shard", "ep"))}),
+        (ValueError, r"model \(Linear\) has no experts", {"model": nn.Linear(8, 8)}),
+        (ValueError, r"0 has \(4, 8\), 1 has \(8, 8\)", {"model": unequal}),
+        (ValueError, "num_experts.*6", {"model": m.Model(experts=6)}),
+        (ValueError, "pass top_k", {"top_k": None}),
+        (ValueError, "headroom must be at least 0, got -1", {"headroom": -1}),
+        (TypeError, "saved_rows must be an integer, got 0.5", {"saved_rows": 0.5}),
+        (TypeError, "takes mixed_precision", {"mixed_precision": None}),
+        (ValueError, "reshard_after_forward .* fsdp is False", {"fsdp": False, "reshard_after_forward": True}),
+    ]:
+        with pytest.raises(error, match=message):
+            torch_ep.parallelize(**{"model": model, "mesh": mesh, "max_tokens": 8, "top_k": 2, **change})
+    assert not any(isinstance(parameter, DTensor) for parameter in model.parameters())
+    with m.spread(model, device, (1, 1, 4)), pytest.raises(ValueError, match=r"blocks\.0\.experts is sharded already"):
+        m.spread(model, device, (1, 1, 4))
+
+
+def test_refusals_name_the_reason_and_leave_the_model_alone(ranks):
+    m.on_ranks(ranks, refusals, "cpu")
