@@ -36,7 +36,6 @@ class ExpertGroup:
 
     Attributes:
         name, rank, world_size: `rank` counts within the group.
-        local_experts: the range of the experts that this rank owns.
         expert_load: [local experts] int64, the rows that `dispatch` and `mega_moe` have received. It may be zeroed.
     """
 
@@ -76,7 +75,6 @@ class ExpertGroup:
         self.name = _choose_name(name, set().union(*names))
         self.rank = members.rank
         self.world_size = config.world_size
-        self.local_experts = range(self.rank * config.local_experts, (self.rank + 1) * config.local_experts)
         with torch.inference_mode(False):
             self.expert_load = torch.zeros(config.local_experts, dtype=torch.int64, device=device)
         self._config = config
@@ -96,6 +94,13 @@ class ExpertGroup:
         scope.named[self.name] = _groups.Entry(
             self.name, config, device, kernels, fallback, reason, backend == "cuda", on_fault == "defer"
         )
+
+    @property
+    def local_experts(self) -> range:
+        """The experts that this rank owns."""
+        # Not stored: with `dynamic=True`, Dynamo makes a stored range's bounds symbolic and cannot take its length.
+        share = self._config.local_experts
+        return range(self.rank * share, (self.rank + 1) * share)
 
     def check(self) -> None:
         """Waits for the queued ops, then raises the first fault, if there was one."""

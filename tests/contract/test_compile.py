@@ -1,11 +1,14 @@
 """Tracing. The compilers are not thread-safe, so these ranks are processes."""
 
+from unittest import mock
+
 import torch
 from torch._dynamo.utils import counters
 
 import torch_ep
 from tests.contract._kit import check, forward, leaves_of, make, step, to_cpu
 from tests.contract._setups import gloo, over, processes
+from torch_ep.ops import _groups
 
 EVERY_SIZE = gloo(1, 2, 4) + processes(1, 2, 4, 8)
 
@@ -53,23 +56,27 @@ def _compiled(rank, setup, problems, capacity, settings):
         for problem in problems:
             torch.compiler.cudagraph_mark_step_begin()
             mine = problem.local(rank, setup.device)
-            results.append(to_cpu(step(group, mine, layer=layer, path="both", capacity=capacity)))
+            with mock.patch.object(_groups, "backend", wraps=_groups.backend) as lookups:
+                results.append(to_cpu(step(group, mine, layer=layer, path="both", capacity=capacity)))
         group.check()
-    return results, counters["stats"]["unique_graphs"], counters["inductor"]["cudagraph_skips"]
+    return results, counters["stats"]["unique_graphs"], [call.args[1] for call in lookups.call_args_list]
 
 
 def _check_compiled(on, problems, capacity, **settings):
-    results, graphs, skips = zip(*on(_compiled, problems, capacity, settings), strict=True)
+    """For each rank: the graphs that Dynamo made, and the ops that ran from Python in the last step."""
+    results, graphs, ops = zip(*on(_compiled, problems, capacity, settings), strict=True)
     for problem, each in zip(problems, zip(*results, strict=True), strict=True):
         check(on, problem, each, "both")
-    return graphs, skips
+    return graphs, ops
 
 
 @over(EVERY_SIZE)
 def test_inductor_compiles_one_graph_for_every_token_count(on):
     problems = [make(on, [count + 2 * rank for rank in range(on.size)], seed=count) for count in (21, 150, 3)]
-    graphs, _ = _check_compiled(on, problems, 1000, dynamic=True)
+    graphs, ops = _check_compiled(on, problems, 1000, dynamic=True)
     assert graphs == (1,) * on.size
+    forwards, backwards = ["mega_moe", "rail_barrier", "dispatch", "combine"], ["combine", "dispatch", "mega_moe"]
+    assert ops == (forwards + [f"{op} backward" for op in backwards],) * on.size
 
 
 @over(gloo(2) + processes(2))
@@ -80,8 +87,9 @@ def test_inductor_with_exact_capacity_and_ranks_without_tokens(on):
 @over(processes(1, 2))
 def test_reduce_overhead(on):
     problems = [make(on, seed=seed) for seed in range(5)]  # warm-up, recording, then replays
-    graphs, skips = _check_compiled(on, problems, 1000, mode="reduce-overhead")
-    assert (graphs, skips) == ((1,) * on.size, (0,) * on.size)
+    graphs, ops = _check_compiled(on, problems, 1000, mode="reduce-overhead")
+    assert graphs == (1,) * on.size
+    assert ops == ([],) * on.size, "these ops were left out of the CUDA graphs"
 
 
 def test_a_groups_attributes_trace():

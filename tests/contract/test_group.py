@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 import torch_ep
 from tests.contract._kit import caught, check, forward, make, step, to_cpu
-from tests.contract._setups import ONE_EACH, cpu_threads, gloo, host_barrier, nccl, over, phases, processes
+from tests.contract._setups import ONE_EACH, cpu_threads, gloo, host_barrier, nccl, over, processes
 
 SIZES = {"num_experts": 4, "top_k": 2, "hidden": 8, "max_tokens": 16}
 
