@@ -20,10 +20,7 @@ def _replay(rank, setup, problems, replays):
         with torch.no_grad():
             serving = capture(lambda: forward(group, static, **FIXED))
         group.check()
-        host_barrier()
         group._backend.set_round(2**24 - 30)
-        group.check()
-        host_barrier()
         order = random.Random(0)
         for turn in range(replays):
             now, between = order.randrange(len(inputs)), order.randrange(len(inputs))

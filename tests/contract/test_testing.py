@@ -111,3 +111,16 @@ def test_threads_meet_in_step_survive_an_absent_peer_and_recover():
     log = []
     run_ranks(_meet, 4, log, how="streams", timeout=50)
     assert log == [turn for turn in range(600) for _ in range(4)]
+
+
+def test_threads_stop_at_their_next_meeting_once_a_peer_has_failed():
+    went_on = []
+
+    def meet(rank):
+        assert rank != 1
+        _members.members_of(None).meet(60)
+        went_on.append(rank)
+
+    with pytest.raises(AssertionError, match="rank 1"):
+        run_ranks(meet, 3, how="phases")
+    assert went_on == []

@@ -27,7 +27,6 @@ class Competitor:
         sms = torch.cuda.get_device_properties(device).multi_processor_count
         if not 1 <= count <= sms:
             raise ValueError(f"count must be from 1 to the GPU's {sms} SMs, got {count}")
-        _running[:] = [other for other in _running if (other._states < _RELEASED).any()]
         self._stream = _side_stream(device) if stream is None else stream
         self._seconds = seconds
         self._cluster = 2 if sms - count < _FEW_SMS and count % 2 == 0 else 0
@@ -36,7 +35,7 @@ class Competitor:
 
     def launch(self) -> None:
         _launch("ep_hold_sms", self._stream, len(self._states), self._words, self._seconds, self._cluster)
-        _running.append(self)
+        _running[:] = [other for other in _running if (other._states < _RELEASED).any()] + [self]
 
     def wait_until_holding(self) -> None:
         deadline = time.monotonic() + _START_TIMEOUT
@@ -79,7 +78,8 @@ def _launch(
     name: str, stream: torch.cuda.Stream, blocks: int, words: torch.Tensor, seconds: float, cluster: int = 0
 ) -> None:
     device = stream.device.index
-    shared = min(_SHARED_BYTES, torch.cuda.get_device_properties(device).shared_memory_per_block_optin)
+    most = torch.cuda.get_device_properties(device).shared_memory_per_block_optin  # type: ignore[attr-defined]
+    shared = min(_SHARED_BYTES, most)
     make_current(device)
     arguments = ctypes.c_void_p(words.data_ptr()), ctypes.c_int64(int(seconds * 1e9))
     kernel(_SOURCE, name, device)(stream.cuda_stream, blocks, 1, shared, *arguments, cluster=cluster)

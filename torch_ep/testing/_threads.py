@@ -32,11 +32,14 @@ class _Room:
         self._changed = threading.Condition()
         self._values: dict[int, Any] = {}
         self._gone: int | None = None
+        self._abandoned = False
 
     def meet(self, timeout: float) -> None:
         # Once a meeting has failed the ranks are out of step, and none waits again before the next gather.
         with contextlib.suppress(threading.BrokenBarrierError):
             self._meeting.wait(timeout)
+        if self._abandoned:
+            raise SystemExit  # Ends this thread before it launches a barrier that would hold the GPU until its timeout.
 
     def gather(self, rank: int, value: Any) -> list[Any]:
         with self._changed:
@@ -53,8 +56,9 @@ class _Room:
                 raise RuntimeError(f"rank {self._gone} has ended, and rank {rank} still waits for it")
             return [values[each] for each in range(self.size)]
 
-    def leave(self, rank: int) -> None:
+    def leave(self, rank: int, failed: bool) -> None:
         with self._changed:
+            self._abandoned |= failed
             if self._gone is None:
                 self._gone = rank
             self._meeting.abort()
@@ -124,11 +128,12 @@ def run_threads(
             if streams:
                 streams[rank].synchronize()
             _groups.current.scope.close()
-            outcomes.put((rank, result, None))
         except BaseException as error:
             outcomes.put((rank, None, error))
-        finally:
-            room.leave(rank)
+            room.leave(rank, failed=True)
+        else:
+            outcomes.put((rank, result, None))
+            room.leave(rank, failed=False)
 
     threads = [threading.Thread(target=run, args=(rank,), daemon=True) for rank in range(world_size)]
     for thread in threads:
@@ -141,10 +146,11 @@ def run_threads(
             if error is not None:
                 break
     except queue.Empty:
-        raise unfinished(set(range(world_size)) - set(results), timeout) from None
+        late = set(range(world_size)) - set(results)
+        room.leave(min(late), failed=True)
+        raise unfinished(late, timeout) from None
     finally:
-        # A thread cannot be killed. One that is still inside an op ends at its group's timeout.
-        deadline = time.monotonic() + 1
+        deadline = time.monotonic() + 1  # A thread cannot be killed, so one that is stuck is left behind.
         for thread in threads:
             thread.join(max(deadline - time.monotonic(), 0))
     if error is not None:

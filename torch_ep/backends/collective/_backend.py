@@ -2,8 +2,9 @@
 
 T tokens on this rank, H hidden, E experts, L experts per rank, K top-k, R ranks, N rows.
 
-A handle's `origins` are `(rank * max_tokens + token) * K + slot`, and its `slots` are expert ids. Rows travel with
-their origin, so ranks that pass handles of different dispatches get wrong sums but never a bad access.
+A handle's `origins` are `(rank * max_tokens + token) * K + slot`. Its `slots` are expert ids, or row numbers if there
+is one rank. The kernels' handles are the same, since rows that come back in another dtype change back ends.
+Rows travel with their origin, so ranks that pass handles of different dispatches get wrong sums but no bad access.
 """
 
 import contextlib
@@ -57,6 +58,7 @@ class Collective:
             rows, row_weights, origins = self._peers.send(payload, sent.sum(1).tolist(), received.sum(1).tolist())
 
             places = _rows.places_by_expert(received.to(x.device), (padded.cumsum(0) - padded).to(x.device), len(rows))
+            went = ids if self._config.world_size > 1 else _rows.scatter(places, slots, ids.numel(), -1).view(ids.shape)
             counts = counts.to(x.device)
             self.expert_load += counts
             return Dispatched(
@@ -64,7 +66,7 @@ class Collective:
                 _rows.scatter(row_weights.to(weights.dtype), places, capacity, 0),
                 counts,
                 padded.cumsum(0).to(x.device, torch.int32),
-                Handle(_rows.scatter(origins, places, capacity, -1), _rows.fresh(ids, torch.int32)),
+                Handle(_rows.scatter(origins, places, capacity, -1), _rows.fresh(went, torch.int32)),
             )
         counts = torch.zeros_like(self.expert_load)
         nowhere = Handle(*(ids.new_full(shape, -1, dtype=torch.int32) for shape in [(capacity,), ids.shape]))

@@ -25,7 +25,7 @@ from torch_ep.backends._faults import Fault
 
 _POLL = 0.1  # seconds between looks at the store
 _ROLL_CALL = 1.5  # seconds that ranks have to answer
-_CONNECT = 4.0  # the least number of seconds for connecting, once all are present
+_GLOO_MARGIN = 4.0  # seconds
 
 
 class Network(NamedTuple):
@@ -54,6 +54,8 @@ class Wire:
         self._process_group = network.process_group
         self._rail = self._rank % config.ranks_per_domain
         self._links: dict[bool, dist.ProcessGroupGloo] = {}  # by whether it is the rail's
+        # Our own deadline must come before gloo's, whose clock overflows on one of centuries.
+        self._gloo_timeout = timedelta(seconds=min(config.timeout, 1e8) + _GLOO_MARGIN)
         self._calls = 0
         self._op = ""
         self._on_rail = False
@@ -106,15 +108,15 @@ class Wire:
         link = self._link()
         result = rows.new_empty(count, *rows.shape[1:])
         options = dist.AllToAllOptions()
-        options.timeout = timedelta(seconds=self._config.timeout + 2 * _CONNECT)  # Our own deadline comes first.
+        options.timeout = self._gloo_timeout
         work = link.alltoall_base(result, rows.contiguous(), received, sent, options)
 
         def done() -> bool:
-            failed = work.is_completed()
+            ended = work.is_completed()
             try:
                 return work.wait(timedelta(seconds=_POLL))
             except RuntimeError:
-                if failed:  # A connection broke. Only the roll call can say whose doing that was.
+                if ended:  # A connection broke. Only the roll call can say whose doing that was.
                     time.sleep(_POLL)
                 return False
 
@@ -146,8 +148,7 @@ class Wire:
                 self._wait(present)
             except dist.DistError:
                 raise Faulted(self._store_lost()) from None
-            patience = timedelta(seconds=max(self._config.timeout, _CONNECT))
-            self._links[self._on_rail] = dist.ProcessGroupGloo(store, rank, size, patience)
+            self._links[self._on_rail] = dist.ProcessGroupGloo(store, rank, size, self._gloo_timeout)
         return self._links[self._on_rail]
 
     def _wait(self, done: Callable[[], bool]) -> None:
