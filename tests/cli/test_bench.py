@@ -148,8 +148,8 @@ def test_tables_json_and_chart(tiny, capsys, tmp_path):
 def test_the_sections_that_only_a_gpu_can_run(capsys, monkeypatch):
     monkeypatch.setitem(SHAPES, "qwen3-30b-decode", Shape(32, 128, 64, 8, 2))
     monkeypatch.setattr(memory, "DEEPSEEK", Shape(64, 128, 64, 16, 2))
-    monkeypatch.setattr(memory, "DOMAINS", (2,))
-    monkeypatch.setattr(latency, "NEW_SHAPE", (128, 64, 2))
+    monkeypatch.setattr(memory, "DOMAINS", {2: True, 4: False})
+    monkeypatch.setattr(latency.cuda, "compile_seconds", lambda *shape: 0.0)  # It is slow, and needs no GPU.
     status, report = bench(capsys, "--only", "latency", "memory")
     assert (status, report["errors"]) == (0, {})
     assert report["sections"]["memory"][0]["kept for backward MiB"] == 64 * 2 * 128 * 2 / 2**20

@@ -16,7 +16,7 @@ from torch_ep.testing import run_ranks
 Order = Callable[[torch_ep.ExpertGroup], Any]
 OnEveryRank = Callable[[Order], list[Any]]
 
-PEER_TIMEOUT = 30.0
+PEER_TIMEOUT = 10.0
 LIFETIME = 3600.0
 
 

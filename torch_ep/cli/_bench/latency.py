@@ -28,7 +28,9 @@ def latency(card: Card) -> Iterator[Row]:
     Yardstick(layer).check("torch_ep", fused_moe(*layer))
     yield {"what": "host time of an eager mega_moe", "time": _host_us(layer), "unit": "us"}
     yield {"what": "the same, with gradients", "time": _host_us(trainable(layer)), "unit": "us"}
-    yield {"what": f"compiling H, I, K = {NEW_SHAPE}", "time": cuda.compile_seconds(*NEW_SHAPE), "unit": "s"}
+    for name in ("forward", "backward"):
+        seconds = cuda.compile_seconds(*NEW_SHAPE, f"{name}.cu")
+        yield {"what": f"compiling the {name} kernel for H, I, K = {NEW_SHAPE}", "time": seconds, "unit": "s"}
     yield {"what": f"a barrier among {RANKS} streams, from CUDA graphs", "time": _barrier_us(card), "unit": "us"}
 
 

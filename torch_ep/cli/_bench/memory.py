@@ -17,15 +17,16 @@ from torch_ep.cli._ranks import ranks_on
 from torch_ep.cli._stock import Yardstick
 
 DEEPSEEK = Shape(4096, 7168, 2048, 256, 8)
-DOMAINS = (8, 64)
+# Ranks, and whether to run backward. The backward scratch of 64 ranks together does not fit one GPU of 80 GB.
+DOMAINS = {8: True, 32: True, 64: False}
 
 
 def memory(card: Card) -> Iterator[Row]:
-    for ranks in DOMAINS:
-        yield _measure(card, ranks)
+    for ranks, backward in DOMAINS.items():
+        yield _measure(card, ranks, backward)
 
 
-def _measure(card: Card, ranks: int) -> Row:
+def _measure(card: Card, ranks: int, backward: bool) -> Row:
     # Every rank has the same tokens and the same weight tensors, and picks among rank 0's experts.
     local = DEEPSEEK.experts // ranks
     layer = random_layer(DEEPSEEK._replace(experts=local, top_k=1), card.device)
@@ -33,7 +34,7 @@ def _measure(card: Card, ranks: int) -> Row:
     layer = layer._replace(
         ids=torch.randint(local, slots, device=card.device), weights=torch.rand(slots, device=card.device)
     )
-    grad = torch.randn_like(layer.x)
+    grad = torch.randn_like(layer.x) if backward else None
     kept: list[Tensor] = []
 
     def keep(tensor: Tensor) -> Tensor:
@@ -48,12 +49,14 @@ def _measure(card: Card, ranks: int) -> Row:
             torch.cuda.memory._set_memory_metadata("backward")
             return y
 
-        return train(moe, trainable(layer), grad)
+        return (moe(*trainable(layer)).detach(),) if grad is None else train(moe, trainable(layer), grad)
 
     def peer(group: torch_ep.ExpertGroup) -> None:
-        """Keeps nothing and wants no weight gradients, so that 64 ranks fit one GPU."""
+        """Keeps nothing and wants no weight gradients, so that many ranks fit one GPU."""
         x = layer.x.detach().requires_grad_()
-        torch.autograd.grad(torch_ep.mega_moe(*layer._replace(x=x), group, saved_rows=0), x, grad)
+        y = torch_ep.mega_moe(*layer._replace(x=x), group, saved_rows=0)
+        if backward:
+            torch.autograd.grad(y, x, grad)
 
     with ranks_on(card, ranks, DEEPSEEK) as on_every_rank:
         torch.cuda.memory._record_memory_history(context=None, stacks="python", clear_history=True)
@@ -65,7 +68,7 @@ def _measure(card: Card, ranks: int) -> Row:
     Yardstick(layer, grad).check(f"{ranks} ranks", *results[:3], *(total.float() / ranks for total in results[3:]))
 
     outputs = {tensor.untyped_storage().data_ptr() for tensor in (*results, *kept)}
-    scratch = {label: peak_scratch(trace, label, outputs) / MIB for label in ("forward", "backward")}
+    scratch = {label: peak_scratch(trace, label, outputs) / MIB for label in ("forward", "backward")[: 1 + backward]}
     inputs = {tensor.data_ptr() for tensor in layer}
     workspace = torch_ep.workspace_bytes(
         world_size=ranks,
@@ -76,6 +79,7 @@ def _measure(card: Card, ranks: int) -> Row:
     )
     return {
         "ranks": ranks,
+        "ran": " + ".join(scratch),
         "workspace MiB": workspace / MIB,
         **{f"{label} scratch MiB": mib for label, mib in scratch.items()},
         "workspace + scratch MiB": workspace / MIB + max(scratch.values()),

@@ -50,7 +50,7 @@ def training(card: Card, name: str) -> Iterator[Row]:
 
 def scaling(card: Card, name: str) -> Iterator[Row]:
     small = random_layer(SHAPES[name], card.device)
-    large = Layer(*(tensor.repeat(10, 1) for tensor in small[:3]), small.gate_up, small.down)
+    large = small._replace(**{name: getattr(small, name).repeat(10, 1) for name in ("x", "ids", "weights")})
     grad = torch.randn_like(small.x)
     passes: dict[str, dict[str, Callable]] = {
         "forward": {"T": partial(fused_moe, *small), "10 T": partial(fused_moe, *large)},
