@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torch_ep._group import ExpertGroup
 from torch_ep.meta._mega_moe import check_activation
-from torch_ep.ops import _combine, _dispatch, _mega_moe, _rail_barrier
+from torch_ep.ops import _combine, _dispatch, _mega_moe, _rail_barrier, _torch
 
 # Autograd drops it before the op runs, so it can stay on the CPU. Autocast leaves float64 alone.
 with torch.inference_mode(False):
@@ -26,9 +26,12 @@ class SwiGLU:
     alpha: float = 1.0
     limit: float | None = None
     up_offset: float = 0.0
+    _plain = False
 
     def __post_init__(self) -> None:
         check_activation("SwiGLU", "swiglu", self.alpha, self.limit, self.up_offset)
+        # With `dynamic=True`, reading a float makes torch 2.11 trace the whole graph twice. Reading a bool does not.
+        object.__setattr__(self, "_plain", self.alpha == 1 and self.limit is None and self.up_offset == 0)
 
 
 @dataclass(frozen=True)
@@ -155,7 +158,9 @@ def mega_moe(
         _require("mega_moe", ExpertGroup, group=group)
         name, anchor = group.name, _anchor(group)
     if isinstance(activation, SwiGLU):
-        settings: tuple[Any, ...] = "swiglu", activation.alpha, activation.limit, activation.up_offset
+        settings: tuple[Any, ...] = (
+            () if activation._plain else ("swiglu", activation.alpha, activation.limit, activation.up_offset)
+        )
     elif isinstance(activation, GeGLU):
         settings = ("geglu",)
     else:
@@ -181,7 +186,7 @@ def rail_barrier(group: ExpertGroup, *, tag: int = 0) -> None:
 
 def _anchor(group: ExpertGroup) -> Tensor | None:
     """A peer's backward may need this rank's, whatever this rank needs. An exported program holds no such state."""
-    if group.world_size > 1 and torch.is_grad_enabled() and not torch.compiler.is_exporting():
+    if group.world_size > 1 and torch.is_grad_enabled() and not _torch.is_exporting():
         return _ANCHOR
     return None
 

@@ -15,7 +15,7 @@ def layers(group, exact):
         routed = torch_ep.dispatch(x, ids, weights, group, capacity=None if exact else ids.numel() + 12, align=4)
         torch_ep.rail_barrier(group, tag=1)
         x = torch_ep.combine(routed.rows, routed.handle, group, weights=routed.weights, headroom=8)
-        return torch_ep.mega_moe(x, ids, weights, gate_up, down, group, activation=torch_ep.SwiGLU(limit=7.0))
+        return torch_ep.mega_moe(x, ids, weights, gate_up, down, group)
 
     return model
 
@@ -47,12 +47,12 @@ def test_traced_graphs(group, routing, experts):
 ep::dispatch([5, 16], [5, 2], [5, 2], 'g', 4, 22, 2, 4)
 ep::rail_barrier([0], 'g', 1)
 ep::combine([22, 16], [[22], [5, 2]], 'g', 8, [22])
-ep::mega_moe([5, 16], [5, 2], [5, 2], [4, 48, 16], [4, 16, 24], 'g', 2, 10, None, None, None, None, False, 'swiglu', 1.0, 7.0)""",
+ep::mega_moe([5, 16], [5, 2], [5, 2], [4, 48, 16], [4, 16, 24], 'g', 2, 10)""",
     )
     assert_expected_inline(
         chain(backward),
         """\
-ep::_mega_moe_backward([5, 16], [10, 48], [True, True, True, True, False, False], [5, 16], [5, 2], [5, 2], [4, 48, 16], [4, 16, 24], 'g', 2, None, None, None, False, 'swiglu', 1.0, 7.0)
+ep::_mega_moe_backward([5, 16], [10, 48], [True, True, True, True, False, False], [5, 16], [5, 2], [5, 2], [4, 48, 16], [4, 16, 24], 'g', 2)
 ep::_combine_backward([5, 16], [[22], [5, 2]], 'g', 8)
 ep::_dispatch_backward([22, 16], [22], [[22], [5, 2]], 'g', 2)""",
     )
@@ -109,6 +109,14 @@ def test_a_rank_that_needs_no_gradient_still_runs_backward(group, routing, exper
     model(*frozen).sum().backward()
     calls = trace(model(*frozen).sum().backward)[1]
     assert calls == ["_mega_moe_backward 5", "_combine_backward 5", "_dispatch_backward 12"]
+
+
+def test_an_activation_made_inside_the_graph(routing, experts):
+    def model(*inputs):
+        return [torch_ep.mega_moe(*inputs, activation=torch_ep.SwiGLU(limit=limit)) for limit in (None, 0.5)]
+
+    inputs = (*routing(5), *experts)
+    assert_close(torch.compile(model, backend="eager", fullgraph=True)(*inputs), model(*inputs), rtol=0, atol=0)
 
 
 def test_dynamo_stays_out_of_an_op_that_runs_eagerly(group, routing, experts):

@@ -30,7 +30,7 @@ def test_opcheck_rail_barrier(group):
 
 
 def test_opcheck_mega_moe(group, routing, experts):
-    opcheck(ep.mega_moe, *routing(5), *experts)
+    opcheck(ep.mega_moe, *routing(5), *experts, anchor=torch.empty(0, requires_grad=True))
     gate, up, down = (torch.randn(4, *shape).mT.requires_grad_() for shape in [(16, 24), (16, 24), (24, 16)])
     biases = {
         "gate_up_bias": torch.randn(4, 48, requires_grad=True),

@@ -38,6 +38,11 @@ def only_device_left(keys: KeySet) -> bool:
     return _only_device_left(keys.raw_repr())
 
 
+def is_exporting() -> bool:
+    """Dynamo in torch 2.11 takes `torch.compiler.is_exporting()` to be true under `torch.compile` too."""
+    return torch.compiler._is_exporting_flag
+
+
 def hide_from_dynamo(kernel: Callable[..., Any]) -> None:
     """After a graph break an op may run eagerly, and Dynamo would then compile the back end. Costs nothing per call."""
     frames = torch._C._dynamo.eval_frame
