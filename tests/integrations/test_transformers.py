@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounter
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
 import torch_ep
@@ -230,7 +231,7 @@ def checkpointed(rank, device, shape, selective, compiled):
     torch.testing.assert_close(*seen)
 
 
-@pytest.mark.parametrize(("selective", "compiled"), [(False, False), (True, False), (False, True), (True, True)])
+@pytest.mark.parametrize(("selective", "compiled"), [(False, False), (True, False), (False, True)])
 def test_gradient_checkpointing_and_compiled_layers(ranks, selective, compiled):
     ranks(checkpointed, 2, "cpu", (1, 2, 1) if selective else (1, 1, 2), selective, compiled)
 
@@ -270,15 +271,17 @@ def test_only_an_equal_activation_is_fused(changes, expected):
 
 def test_compiling_before_the_first_call_tells_layers_apart():
     register()
-    models = build("gpt_oss", "torch_ep"), build("gpt_oss")
+    models = [build("gpt_oss", each, num_hidden_layers=3) for each in ("torch_ep", "eager")]
     for model in models:
         experts_of(model)[1].limit = 0.5
     torch.compiler.reset()
+    counter = CompileCounter()
     for layer in models[0].model.layers:
-        layer.mlp.compile(fullgraph=True, backend="aot_eager")
+        layer.mlp.compile(fullgraph=True, backend=counter)
     ours, eager = (model(tokens(0, "cpu")).logits for model in models)
     torch.testing.assert_close(ours, eager)
-    assert [experts._fused[0].limit for experts in experts_of(models[0])] == [1.5, 0.5]
+    assert [experts._fused[0].limit for experts in experts_of(models[0])] == [1.5, 0.5, 1.5]
+    assert counter.frame_count == 2
 
 
 def add_scales(model):

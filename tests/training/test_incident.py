@@ -1,4 +1,4 @@
-"""The failure that kills kernels with a grid barrier: HSDP's collectives and a competitor take SMs, with no headroom."""
+"""What kills kernels with a grid barrier: HSDP's collectives and a competitor take SMs, and there is no headroom."""
 
 import pytest
 import torch

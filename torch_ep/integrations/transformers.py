@@ -1,5 +1,7 @@
 """Hugging Face's MoE models on torch_ep. Weights stay in place, under their own names."""
 
+import contextlib
+import gc
 import itertools
 from typing import Any
 
@@ -55,28 +57,38 @@ def _checked_shape(module: Any, name: str) -> tuple[int, int]:
     return module.down_proj.shape[0], module.down_proj.shape[2 if module.is_transposed else 1]
 
 
-@torch.compiler.assume_constant_result
-def _inspect(module: Any) -> bool:
-    """Sets `module._fused`: `mega_moe`'s activation and `interleaved`, or None if the kernel lacks the module's.
-
-    Under torch.compile this runs while tracing, on real tensors.
-    """
+def _inspect(module: Any) -> None:
+    """Sets `module._fused`: `mega_moe`'s activation and `interleaved`, or None if the kernel lacks the module's."""
     name = type(module).__name__
     if hasattr(module.down_proj, "device_mesh") and not hasattr(module, "_share"):
         raise ValueError(f"{name} was sharded by another library; load it unsharded, and call torch_ep.parallelize")
     _, hidden = _checked_shape(module, name)
     intermediate = module.down_proj.shape[1 if module.is_transposed else 2]
-    module._fused = None
-    if module.has_gate and hidden % 8 == 0 and intermediate % 8 == 0:
-        numbers = [value for value in vars(module).values() if type(value) in (int, float)]
-        module._fused = identify(module._apply_gate, intermediate, numbers)
+    fusable = module.has_gate and hidden % 8 == 0 and intermediate % 8 == 0
+    numbers = [value for value in vars(module).values() if type(value) in (int, float)]
+    module._fused = identify(module._apply_gate, intermediate, numbers) if fusable else None
+
+
+@torch.compiler.assume_constant_result
+def _inspect_instances(cls: type) -> bool:
+    """For a model that is compiled before its first call. Runs while tracing, on real tensors.
+
+    Dynamo can pass a class but not a module. Doing all layers at once also lets them share one graph.
+    """
+    module: Any
+    for module in gc.get_referrers(cls):
+        if type(module) is cls and not hasattr(module, "_fused") and module.config._experts_implementation == _NAME:
+            with contextlib.suppress(ValueError):  # it is refused when it runs
+                _inspect(module)
     return True
 
 
 def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    share: Share = getattr(module, "_share", ALONE)
+    if torch.compiler.is_dynamo_compiling() and share.group is None:
+        _inspect_instances(type(module))
     if not hasattr(module, "_fused"):
         _inspect(module)
-    share: Share = getattr(module, "_share", ALONE)
     if module._fused is None and share.group is None:  # no token has anywhere to go
         return grouped_mm_experts_forward(module, hidden_states, top_k_index, top_k_weights)
 

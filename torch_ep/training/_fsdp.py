@@ -65,7 +65,7 @@ def shard_model(model: nn.Module, experts: list[nn.Module], mesh: DeviceMesh, op
 
 
 def _find_blocks(model: nn.Module, experts: list[nn.Module]) -> dict[nn.Module, nn.Module]:
-    """For each experts module, the module around it that FSDP gathers it with. That may be the experts module itself."""
+    """For each experts module, the module that FSDP gathers it with: one around it, or itself."""
     found: dict[nn.Module, set[nn.Module]] = {module: set() for module in experts}
     for name, module in model.named_modules(remove_duplicate=False):
         if module in found:
