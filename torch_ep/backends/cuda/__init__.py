@@ -1,1 +1,65 @@
-"""The CUDA back end: the kernels of `csrc/`, for one domain."""
+"""The CUDA back end: the kernels of `csrc/`, for one domain. Importing it needs neither a GPU nor cuda-core."""
+
+import importlib.util
+import io
+import time
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from torch_ep.backends._contract import Backend, Config, Members
+from torch_ep.backends.cuda._backend import CudaBackend, Fused, UnfusedBackend
+from torch_ep.backends.cuda._compile import compile_cubin
+from torch_ep.backends.cuda._domain import Domain, Solo
+from torch_ep.backends.cuda._launch import compiled_count, trace_sms
+from torch_ep.backends.cuda._memory import workspace_bytes
+from torch_ep.backends.cuda._operands import gemm_source
+
+__all__ = [
+    "DTYPES",
+    "alone",
+    "compile_seconds",
+    "compiled_count",
+    "create",
+    "trace_sms",
+    "unavailable",
+    "workspace_bytes",
+]
+
+DTYPES = (torch.bfloat16, torch.float16)
+_HOPPER = (9, 0)
+
+
+def unavailable(config: Config | None, device: torch.device) -> str | None:
+    """Why the kernels cannot serve this group (None: `mega_moe` with no group), if they cannot."""
+    if device.type != "cuda" or torch.version.cuda is None:
+        return f"they need an NVIDIA GPU, and the device is {device}"
+    capability = torch.cuda.get_device_capability(device)
+    if capability < _HOPPER or (config is None and capability != _HOPPER):
+        wanted = "9.0" if config is None else "9.0 or later"
+        return f"they need compute capability {wanted}, and {device} has {capability[0]}.{capability[1]}"
+    if not (importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.core")):
+        return "they are compiled through the package cuda-core, which is not installed"
+    if config is not None and config.ranks_per_domain != config.world_size:
+        return f"they serve one domain, and the group has {config.world_size // config.ranks_per_domain}"
+    return None
+
+
+def create(config: Config, members: Members, device: torch.device, expert_load: Tensor) -> Backend:
+    """Collective."""
+    kind = CudaBackend if torch.cuda.get_device_capability(device) == _HOPPER else UnfusedBackend
+    with torch.cuda.device(device):
+        return kind(Domain(config, members, device), expert_load)
+
+
+def alone(device: torch.device) -> Backend:
+    """Offers only `mega_moe`, its backward, and the fault methods."""
+    return cast(Backend, Fused(Solo(device)))
+
+
+def compile_seconds(hidden: int, intermediate: int, top_k: int, file: str = "forward.cu") -> float:
+    """How long a new shape takes to compile, past the cache. No kernel is specialised on `top_k`."""
+    start = time.perf_counter()
+    compile_cubin(gemm_source(file, torch.bfloat16, hidden, intermediate), "sm_90a", report=io.StringIO())
+    return time.perf_counter() - start

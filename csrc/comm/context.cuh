@@ -1,0 +1,87 @@
+// What every kernel does with its Context: reach peers, record faults, and wait with a deadline.
+#pragma once
+
+#include "layout/params.cuh"
+#include "ptx/async.cuh"
+#include "ptx/memory.cuh"
+
+namespace ep {
+
+// A wait on the kernel's own blocks ends by construction. Should one not, this is when it gives up: about a minute.
+#ifndef EP_STALL_TICKS
+#define EP_STALL_TICKS 14
+#endif
+
+template <class T>
+EP_INLINE T* on_rank(const Context& context, int rank, Region region) {
+  return reinterpret_cast<T*>((context.peers ? context.peers[rank] : 0) + region);
+}
+
+EP_INLINE bool faulted(const Context& context) { return load_relaxed(&context.status->kind) != 0; }
+
+EP_INLINE void trace_sm(const Context& context) {
+  if (context.sm_trace && threadIdx.x == 0) context.sm_trace[sm_id()] = 1;
+}
+
+// Every thread of a block calls this first. False if the group has faulted, and then the kernel does nothing.
+EP_INLINE bool enter(const Context& context) {
+  trace_sm(context);
+  if (context.fresh && blockIdx.x == 0 && threadIdx.x == 0) context.status->kind = 0;
+  return !__syncthreads_or(!context.fresh && threadIdx.x == 0 && faulted(context));
+}
+
+// The first fault wins.
+EP_INLINE void record_fault(const Context& context, FaultRecord fault) {
+  const int kind = fault.kind;
+  if (atomicCAS(&context.status->kind, 0, kind) != 0) return;
+  *context.status = fault;
+  fault.kind = 0;
+  *context.record = fault;
+  // Release: a host that sees the kind sees the rest.
+  store_release_system(&context.record->kind, kind);
+}
+
+EP_INLINE void record_own_fault(const Context& context, FaultKind kind, i64 value, i64 limit) {
+  const int rank = context.first_rank + context.rank;
+  record_fault(context, {value, limit, rank, rank, context.op, 0, 0, kind});
+}
+
+// Spins until `ready()`. Past the deadline the thread exits: a trap would take the CUDA context with it.
+template <class Ready, class Leave>
+EP_INLINE void spin_until(const Context& context, Ready ready, Leave leave) {
+  u32 spins = 0, start = 0;
+  while (!ready()) {
+    if (++spins % 64 != 0) continue;
+    const u32 now = coarse_clock();
+    if (start == 0) start = now | 1;
+    if (int(now - start) > EP_STALL_TICKS) {
+      // As few instructions as will do, since this is inlined into the main loops.
+      context.status->rank = context.record->rank = context.first_rank + context.rank;
+      context.status->op = context.record->op = context.op;
+      context.status->kind = context.record->kind = kStalled;
+      leave();
+      exit_thread();
+    }
+  }
+}
+
+template <class Ready>
+EP_INLINE void spin_until(const Context& context, Ready ready) {
+  spin_until(context, ready, [] {});
+}
+
+template <bool kAcquireCluster = false>
+EP_INLINE void mbarrier_wait(const Context& context, u32 barrier, u32 parity) {
+  spin_until(context, [&] { return mbarrier_try<kAcquireCluster>(barrier, parity); });
+}
+
+// Where a row came from.
+struct Origin {
+  int rank;
+  int slot;  // token * K + k
+
+  EP_INLINE Origin(int origin, int rank_slots)
+      : rank(u32(origin) / u32(rank_slots)), slot(origin - rank * rank_slots) {}
+};
+
+}  // namespace ep

@@ -1,0 +1,87 @@
+// One warp's path through the bulk copy engine: global memory to shared, and on to global.
+#pragma once
+
+#include "comm/context.cuh"
+
+namespace ep {
+
+class RowMover {
+ public:
+  // The whole warp constructs it. Each warp has a barrier and `bytes` of staging to itself.
+  EP_INLINE RowMover(const Context& context, u32 barrier, u32 staging, int bytes)
+      : context_(context), barrier_(barrier), staging_(staging), bytes_(bytes) {
+    if (lane_id() == 0) {
+      mbarrier_init(barrier, 1);
+      fence_mbarrier_init();
+    }
+    __syncwarp();
+  }
+
+  // Reads one row once, and writes it to the `target` of every lane that has one.
+  EP_INLINE void scatter(const char* source, char* target, int row_bytes) {
+    for (int done = 0; done < row_bytes; done += bytes_) {
+      const int bytes = min(bytes_, row_bytes - done);
+      expect(bytes);
+      if (lane_id() == 0) bulk_load(staging_, source + done, bytes, barrier_);
+      forward(target ? target + done : nullptr, bytes);
+    }
+  }
+
+  // Reads the `source` row of each of the first `rows` lanes, and writes them end to end.
+  EP_INLINE void gather(const char* source, char* target, int rows, int row_bytes) {
+    const int total = rows * row_bytes, own = lane_id() * row_bytes;
+    for (int done = 0; done < total; done += bytes_) {
+      const int bytes = min(bytes_, total - done);
+      const int begin = max(own, done), end = min(own + row_bytes, done + bytes);
+      expect(bytes);
+      if (begin < end) bulk_load(staging_ + (begin - done), source + (begin - own), end - begin, barrier_);
+      forward(lane_id() == 0 ? target + done : nullptr, bytes);
+    }
+  }
+
+  // Everything is written, and ordered before this lane's next release.
+  EP_INLINE void complete() const {
+    bulk_wait();
+    fence_global_proxy();
+  }
+
+ private:
+  EP_INLINE void expect(int bytes) const {
+    bulk_wait_read();
+    if (lane_id() == 0) mbarrier_expect(barrier_, bytes);
+    __syncwarp();
+  }
+
+  EP_INLINE void forward(char* target, int bytes) {
+    mbarrier_wait(context_, barrier_, parity_);
+    parity_ ^= 1;
+    if (target) bulk_store(target, staging_, bytes);
+    __syncwarp();
+  }
+
+  const Context& context_;
+  u32 barrier_;
+  u32 staging_;
+  int bytes_;
+  u32 parity_ = 0;
+};
+
+// For the kernels that only copy.
+EP_INLINE RowMover make_row_mover(const Context& context) {
+  extern __shared__ __align__(128) char staging[];
+  __shared__ u64 barriers[kCopyThreads / 32];
+  const int warp = warp_id();
+  return {context, shared_address(&barriers[warp]), shared_address(staging) + warp * kCopyStaging, kCopyStaging};
+}
+
+// This warp's number in the grid. Neighbours are on different SMs, so that little work still spreads over all.
+EP_INLINE i64 warp_in_grid() { return blockIdx.x + i64(gridDim.x) * warp_id(); }
+
+EP_INLINE int warps_in_grid() { return gridDim.x * (blockDim.x / 32); }
+
+// Handles come from the user, so an origin is checked before it becomes an address.
+EP_INLINE bool is_origin(const Context& context, const RowsParams& p, int origin) {
+  return u32(origin) < u32(context.ranks * p.rank_slots);
+}
+
+}  // namespace ep

@@ -1,0 +1,102 @@
+// Rounds a tile to the element type and turns it, through shared memory, into 16-byte pieces of rows.
+#pragma once
+
+#include "gemm/multiply.cuh"
+
+namespace ep {
+
+class Output {
+ public:
+  static constexpr int kPieces = 4;  // per thread and chunk
+
+  // Packing frees half of the accumulators' registers for the epilogue's own work.
+  EP_INLINE Output(Group group, const Accumulators& acc) : group_(group) {
+#pragma unroll
+    for (int i = 0; i < 2 * kPairs; ++i) {
+      const float* sums = &acc.sum[i / kPairs][i % kPairs * 2];
+      pairs_[i / kPairs][i % kPairs] = pack(sums[0], sums[1]);
+    }
+  }
+
+  // The usual split of a chunk: a thread has 8 features of 4 rows.
+  EP_INLINE int feature() const { return group_.thread % 16 * 8; }
+  EP_INLINE int row(int first, int i) const { return first + group_.thread / 16 + 8 * i; }
+
+  // Reads the chunk that begins at row `first`. `place(i)` is the row in the chunk, and the piece in it, of the i-th.
+  template <class Place>
+  EP_INLINE void read(int first, Vector (&pieces)[kPieces], Place place) const {
+    const u32 base = shared_address(shared().transposed[group_.index]);
+    const int line = group_.lane() / 16 * 8 + group_.lane() % 8, piece = group_.warp() * 2 + group_.lane() / 8 % 2;
+#pragma unroll
+    for (int chunk = 0; chunk < kTileRows / kChunkRows; ++chunk) {
+      if (first != chunk * kChunkRows) continue;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const u32* pairs = &pairs_[i / 2][chunk * 8 + i % 2 * 4];
+        store_matrices_transposed(base + offset(line + i % 2 * 16, piece + i / 2 * 8), pairs[0], pairs[1], pairs[2],
+                                  pairs[3]);
+      }
+    }
+    group_.sync();
+#pragma unroll
+    for (int i = 0; i < kPieces; ++i) {
+      const int2 at = place(i);
+      pieces[i] = *reinterpret_cast<const Vector*>(shared().transposed[group_.index] + offset(at.x, at.y));
+    }
+    group_.sync();
+  }
+
+  EP_INLINE void read(int first, Vector (&pieces)[kPieces]) const {
+    read(first, pieces, [&](int i) { return int2{row(0, i), feature() / 8}; });
+  }
+
+  // Stores the first `rows` rows. `target(row)` is where the tile's first feature goes, and `features` remain there.
+  template <class Target>
+  EP_INLINE void write(int rows, int features, Target target) const {
+#pragma unroll 1
+    for (int first = 0; first < rows; first += kChunkRows) {
+      Vector pieces[kPieces];
+      read(first, pieces);
+#pragma unroll
+      for (int i = 0; i < kPieces; ++i) {
+        if (row(first, i) < rows && feature() < features) store_streaming(target(row(first, i)) + feature(), pieces[i]);
+      }
+    }
+  }
+
+ private:
+  static constexpr int kPairs = kTileRows / 4;
+
+  // Swizzled, so that neither the eight rows of a matrix nor eight pieces of a row share a bank.
+  static EP_INLINE int offset(int row, int piece) { return row * kTileFeatures * 2 + (piece ^ row % 8) * 16; }
+
+  u32 pairs_[2][kPairs];
+  Group group_;
+};
+
+// One word per row of a tile: loaded before the main loop, which hides the latency, and shared after it.
+struct RowWords {
+  static constexpr int kEach = EP_CEIL_DIV(kTileRows, kGroupThreads);
+  Group group;
+  int word[kEach];
+
+  EP_INLINE int row(int i) const { return group.thread + i * kGroupThreads; }
+
+  EP_INLINE RowWords(Group group, const void* words, const Task& task) : group(group) {
+#pragma unroll
+    for (int i = 0; i < kEach; ++i)
+      word[i] = row(i) < task.rows ? static_cast<const int*>(words)[task.first_row + row(i)] : 0;
+  }
+
+  // Sets each row's `row_info` to `info(row, word)`. The first sync of `Output::read` publishes it.
+  template <class Info>
+  EP_INLINE const i64* share(const Task& task, Info info) const {
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      if (row(i) < task.rows) control().row_info[group.index][row(i)] = info(row(i), word[i]);
+    }
+    return control().row_info[group.index];
+  }
+};
+
+}  // namespace ep

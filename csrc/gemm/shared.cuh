@@ -1,0 +1,99 @@
+// The shared memory of the GEMM kernels, and the task that their warps pass along.
+//
+// Weights are the 64-row operand of wgmma and routed rows its N, so a tile is as wide as its rows need, in steps of 16.
+// The two blocks of a cluster take neighbouring weight tiles, and each loads half of the rows for both.
+#pragma once
+
+#include "comm/context.cuh"
+
+namespace ep {
+
+constexpr int kStages = EP_STAGES;
+constexpr int kLineBytes = kBox * 2;
+constexpr int kBoxBytes = kBox * kLineBytes;
+constexpr int kStageBytes = (kTileFeatures + kTileRows) * kLineBytes;
+constexpr int kGroupThreads = 128;
+constexpr int kChunkRows = 32;  // rows that the epilogue transposes at a time
+constexpr int kPullWarps = 2;
+
+// The scheduler stays this many stages ahead of the loader: enough to hide a ticket's latency, and too few to hoard.
+constexpr int kLookahead = 7;
+constexpr int kQueue = 16;
+static_assert(kLookahead + kStages + 4 <= kQueue, "a task is overwritten only when no warp can still be reading it");
+
+// Which operands have their K dimension strided.
+enum Layout { kPlain, kTransposedA, kTransposedBoth };
+
+struct alignas(16) Task {
+  int phase;  // 0: there are no more
+  int window;
+  int expert;
+  int first_stage;  // stages of all earlier tasks, modulo two laps
+  int m;            // this block's tile of features
+  int n;            // the tile's first row within the window (for a product, its first column)
+  int width;        // N of the wgmma
+  int depth;        // stages
+  int first_row;    // the tile's first row on this rank
+  int rows;         // real rows in the tile (for a product, in the window)
+  int ring_slot;
+  int flags;  // the program's own
+};
+
+struct SharedControl {
+  Task tasks[kQueue];
+  i64 row_info[2][kTileRows];
+  u64 full[kStages];
+  u64 empty[kStages];
+  u64 task_ready[kQueue];
+  u64 turn[2];
+  u64 pulled[kGemmThreads / 32 + kPullWarps];
+  int issued;  // stages that the loader has begun
+  int windows;
+  int4 phases[kCounters];
+};
+
+struct Shared {
+  static constexpr int kTransposeBytes = kChunkRows * kTileFeatures * 2;
+  static constexpr int kSpare = kGemmShared - kStages * kStageBytes - 2 * kTransposeBytes - sizeof(SharedControl);
+  static constexpr int kPullBytes = kSpare / kPullWarps / 128 * 128;
+  static_assert(kPullBytes >= 1024, "too many stages");
+
+  char stages[kStages][kStageBytes];
+  char transposed[2][kTransposeBytes];
+  char pull_staging[kPullWarps][kPullBytes];
+  SharedControl control;
+};
+
+EP_INLINE Shared& shared() {
+  extern __shared__ __align__(1024) char memory[];
+  return *reinterpret_cast<Shared*>(memory);
+}
+
+EP_INLINE SharedControl& control() { return shared().control; }
+
+// The cluster's i-th task. Acquire: what the scheduler waited for is visible here too.
+EP_INLINE const Task& await_task(const Context& context, int i) {
+  mbarrier_wait<true>(context, shared_address(&control().task_ready[i % kQueue]), i / kQueue & 1);
+  return control().tasks[i % kQueue];
+}
+
+// A position in the ring of stages.
+struct Stage {
+  int index;
+  u32 parity;
+
+  EP_INLINE void advance() {
+    if (++index == kStages) index = 0, parity ^= 1;
+  }
+
+  EP_INLINE u32 a() const { return shared_address(shared().stages[index]); }
+  EP_INLINE u32 b() const { return a() + kTileFeatures * kLineBytes; }
+  EP_INLINE u32 full() const { return shared_address(&control().full[index]); }
+  EP_INLINE u32 empty() const { return shared_address(&control().empty[index]); }
+};
+
+struct Maps {
+  TensorMap map[kMaps];
+};
+
+}  // namespace ep

@@ -1,0 +1,86 @@
+// Hopper's warpgroup matrix instructions, and their companions.
+#pragma once
+
+#include "ptx/element.cuh"
+
+namespace ep {
+
+template <int kRegisters>
+EP_INLINE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+EP_INLINE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+EP_INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+EP_INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int kPending>
+EP_INLINE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+// Keeps the compiler from moving a use of `value` across the neighbouring instructions.
+EP_INLINE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+
+// An operand is 128-byte swizzled boxes of 64 lines. The low word of its descriptor holds the address and the 8192
+// bytes between boxes; the high word, which never changes, the swizzle and the 1024 bytes between groups of 8 lines.
+EP_INLINE u32 describe_operand(u32 address) { return (8192 >> 4) << 16 | (address & 0x3ffff) >> 4; }
+
+constexpr u32 kDescriptorHigh = 1u << 30 | 1024 >> 4;
+
+// The accumulators of an instruction that is N wide.
+#define EP_D16 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define EP_D32 EP_D16 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define EP_D48 EP_D32 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define EP_D64 EP_D48 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define EP_D80 EP_D64 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define EP_D96 EP_D80 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define EP_D112 EP_D96 ", %48, %49, %50, %51, %52, %53, %54, %55"
+#define EP_D128 EP_D112 ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define EP_D144 EP_D128 ", %64, %65, %66, %67, %68, %69, %70, %71"
+#define EP_D160 EP_D144 ", %72, %73, %74, %75, %76, %77, %78, %79"
+#define EP_D176 EP_D160 ", %80, %81, %82, %83, %84, %85, %86, %87"
+#define EP_D192 EP_D176 ", %88, %89, %90, %91, %92, %93, %94, %95"
+
+#define EP_BIND4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+#define EP_BIND24(i) EP_BIND4(i), EP_BIND4(i + 4), EP_BIND4(i + 8), EP_BIND4(i + 12), EP_BIND4(i + 16), EP_BIND4(i + 20)
+#define EP_WGMMA(N)                                                                             \
+  if constexpr (kN == N)                                                                        \
+  asm volatile(                                                                                 \
+      "{ .reg .b64 a, b; mov.b64 a, {%96, %100}; mov.b64 b, {%97, %100};"                       \
+      " wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." EP_ELEMENT "." EP_ELEMENT " {" EP_D##N \
+      "}, a, b, 1, 1, 1, %98, %99; }"                                                           \
+      : EP_BIND24(0), EP_BIND24(24), EP_BIND24(48), EP_BIND24(72)                               \
+      : "r"(a), "r"(b), "n"(int(kTransposeA)), "n"(int(kTransposeB)), "n"(kDescriptorHigh))
+
+// d[64][kN] += a[64][16] * b[kN][16]. A transposed operand has its 64 or kN dimension contiguous.
+template <int kN, bool kTransposeA, bool kTransposeB>
+EP_INLINE void wgmma(float (&d)[96], u32 a, u32 b) {
+  static_assert(kN % 16 == 0 && kN >= 16 && kN <= 192);
+  EP_WGMMA(16);
+  EP_WGMMA(32);
+  EP_WGMMA(48);
+  EP_WGMMA(64);
+  EP_WGMMA(80);
+  EP_WGMMA(96);
+  EP_WGMMA(112);
+  EP_WGMMA(128);
+  EP_WGMMA(144);
+  EP_WGMMA(160);
+  EP_WGMMA(176);
+  EP_WGMMA(192);
+}
+
+// Stores four 8 x 8 matrices, transposed. Lane l gives the address of line l % 8 of matrix l / 8.
+EP_INLINE void store_matrices_transposed(u32 address, u32 a, u32 b, u32 c, u32 d) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(a), "r"(b),
+               "r"(c), "r"(d)
+               : "memory");
+}
+
+}  // namespace ep

@@ -1,0 +1,48 @@
+// Copies this rank's tokens to where peers can read them, and counts each chunk of ids for the sort.
+#include "comm/context.cuh"
+#include "routing/ids.cuh"
+
+namespace ep {
+
+EP_INLINE void count_chunk(const Ids& ids, int* histogram) {
+  extern __shared__ int counts[];
+  for (int e = threadIdx.x; e < count_keys(ids); e += blockDim.x) counts[e] = 0;
+  __syncthreads();
+  const i64 begin = i64(blockIdx.x) * ids.chunk, end = min(begin + ids.chunk, i64(ids.count));
+  for (i64 slot = begin + threadIdx.x; slot < end; slot += blockDim.x) {
+    const i64 id = read_id(ids, slot);
+    if (is_expert(ids, id)) atomicAdd(&counts[key_of(ids, slot, id)], 1);
+  }
+  __syncthreads();
+  for (int e = threadIdx.x; e < count_keys(ids); e += blockDim.x) histogram[e] = counts[e];
+}
+
+// A warp copies 2 KB of a row at a time, with all of its loads in flight together.
+EP_INLINE void copy_rows(const RowCopy& copy, int tokens, int row_bytes) {
+  constexpr int kLoads = 4, kPiece = kLoads * 512, kWarps = kRoutingThreads / 32;
+  const int pieces = EP_CEIL_DIV(row_bytes, kPiece);
+  for (i64 i = blockIdx.x + i64(gridDim.x) * warp_id(); i < i64(tokens) * pieces; i += gridDim.x * kWarps) {
+    const i64 token = i / pieces;
+    const int first = int(i % pieces) * kPiece + lane_id() * 16;
+    Vector data[kLoads];
+#pragma unroll
+    for (int j = 0; j < kLoads; ++j) {
+      if (first + j * 512 < row_bytes) data[j] = load_streaming(copy.source + token * copy.stride + first + j * 512);
+    }
+#pragma unroll
+    for (int j = 0; j < kLoads; ++j) {
+      if (first + j * 512 < row_bytes) store(copy.target + token * row_bytes + first + j * 512, data[j]);
+    }
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(kRoutingThreads, 1)
+    ep_publish(const __grid_constant__ Context context, const __grid_constant__ PublishParams p) {
+  if (!enter(context)) return;
+  if (p.ids.chunks > 1 && blockIdx.x < p.ids.chunks) count_chunk(p.ids, p.histograms + blockIdx.x * count_keys(p.ids));
+  for (const RowCopy& copy : p.copies) {
+    if (copy.source) copy_rows(copy, p.tokens, p.row_bytes);
+  }
+}
+
+}  // namespace ep

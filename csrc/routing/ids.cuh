@@ -1,0 +1,22 @@
+// Reading expert ids.
+#pragma once
+
+#include "layout/params.cuh"
+
+namespace ep {
+
+// At full width, so that an int64 id cannot wrap into range.
+EP_INLINE i64 read_id(const Ids& ids, i64 slot) {
+  return ids.wide ? static_cast<const i64*>(ids.data)[slot] : static_cast<const int*>(ids.data)[slot];
+}
+
+EP_INLINE bool is_expert(const Ids& ids, i64 id) { return u64(id) < u64(ids.experts); }
+
+// Slots are sorted by expert, then part.
+EP_INLINE int count_keys(const Ids& ids) { return ids.experts * ids.parts; }
+
+EP_INLINE int key_of(const Ids& ids, int slot, i64 id) {
+  return ids.parts == 1 ? int(id) : int(id) * ids.parts + slot / (ids.count / ids.parts);
+}
+
+}  // namespace ep

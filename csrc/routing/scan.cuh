@@ -1,0 +1,52 @@
+// Prefix sums over shared memory, and the search that inverts them.
+#pragma once
+
+#include "layout/params.cuh"
+#include "ptx/memory.cuh"
+
+namespace ep {
+
+EP_INLINE int warp_inclusive_sum(int value) {
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const int other = __shfl_up_sync(kAllLanes, value, distance);
+    if (lane_id() >= distance) value += other;
+  }
+  return value;
+}
+
+// sums[i] = value(0) + ... + value(i - 1), for i up to and including n. `value(i)` may read sums[i].
+// The whole block calls it, and is in sync before and after.
+template <class Value>
+EP_INLINE void exclusive_sums(int* sums, int n, Value value) {
+  static_assert(kRoutingThreads == 32 * 32, "one warp sums the warps");
+  __shared__ int warp_sums[32];
+  const int each = EP_CEIL_DIV(n, kRoutingThreads);
+  const int begin = min(n, int(threadIdx.x) * each), end = min(n, begin + each);
+  __syncthreads();
+  int own = 0;
+  for (int i = begin; i < end; ++i) own += sums[i] = value(i);
+  const int through = warp_inclusive_sum(own);
+  if (lane_id() == 31) warp_sums[threadIdx.x / 32] = through;
+  __syncthreads();
+  int sum = through - own + __reduce_add_sync(kAllLanes, lane_id() < threadIdx.x / 32 ? warp_sums[lane_id()] : 0);
+  for (int i = begin; i < end; ++i) {
+    const int item = sums[i];
+    sums[i] = sum;
+    sum += item;
+  }
+  if (threadIdx.x == kRoutingThreads - 1) sums[n] = sum;
+  __syncthreads();
+}
+
+// The last i below n with sums[i] <= value.
+EP_INLINE int find_run(const int* sums, int n, int value) {
+  int low = 0;
+  while (n > 1) {
+    const int half = n / 2;
+    if (sums[low + half] <= value) low += half;
+    n -= half;
+  }
+  return low;
+}
+
+}  // namespace ep

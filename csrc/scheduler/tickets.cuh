@@ -1,0 +1,108 @@
+// The order of all work in a GEMM kernel, and how a ticket finds its place in it.
+//
+// A program has phases. Phase 0 pulls rows, and has a ticket counter of its own. The others are GEMMs, and share one:
+// step s holds, phase by phase, the tasks of window s - lag. A task waits only for tasks of earlier windows or phases
+// that come before it in that order, and whoever holds tickets finishes them in order. So the earliest unfinished
+// task can always run, on whichever blocks happen to be resident.
+#pragma once
+
+#include "gemm/shared.cuh"
+
+namespace ep {
+
+constexpr int kPull = 0;
+
+// A phase has `per_tile` tickets for each tile from `first_tile` on, and `per_window` for each window.
+struct alignas(16) Phase {
+  int per_tile;
+  int first_tile;
+  int per_window;
+  int lag;
+};
+
+EP_INLINE Phase& phase_of(int phase) { return reinterpret_cast<Phase&>(control().phases[phase]); }
+
+// Tickets of `phase` in the windows before `w`. Every window has a pull ticket, even with no rows: pulls chain the
+// users of a ring slot.
+EP_INLINE int tickets_before(const Stream& stream, int phase, int w) {
+  const Window& window = stream.windows[w];
+  if (phase == kPull) return window.first_row / stream.pull_rows + w;
+  const Phase f = phase_of(phase);
+  return f.per_tile * max(window.first_tile - f.first_tile, 0) + f.per_window * w;
+}
+
+EP_INLINE int* counter(const Stream& stream, int phase, int w) { return stream.counters + w * kCounters + phase; }
+
+// A counter, and the value that it must reach.
+struct Goal {
+  const int* counter;
+  int value;
+};
+
+// All tasks of `phase` in window `w` are done; no goal if `w` is negative. Each block of a cluster counts.
+EP_INLINE Goal finished(const Stream& stream, int phase, int w) {
+  if (w < 0) return {};
+  const int tickets = tickets_before(stream, phase, w + 1) - tickets_before(stream, phase, w);
+  return {counter(stream, phase, w), phase == kPull ? tickets : tickets * stream.blocks};
+}
+
+// Each lane brings a goal of its own, or none.
+EP_INLINE void await(const Context& context, Goal goal) {
+  if (goal.value > 0) spin_until(context, [&] { return load_acquire(goal.counter) >= goal.value; });
+  __syncwarp();
+}
+
+EP_INLINE int take_ticket(int* counter) {
+  return __shfl_sync(kAllLanes, lane_id() == 0 ? atomicAdd(counter, 1) : 0, 0);
+}
+
+struct Place {
+  int phase;  // 0: past the last ticket
+  int window;
+  int index;  // within the phase and window
+};
+
+// Locates a warp's GEMM tickets, which only grow. Each lane remembers one of 32 steps, so most cost no load.
+template <int kPhases>
+class Steps {
+ public:
+  EP_INLINE explicit Steps(const Stream& stream) : stream_(stream) { read(); }
+
+  EP_INLINE Place locate(int ticket) {
+    u32 beyond;
+    while (!(beyond = __ballot_sync(kAllLanes, ticket < ends_[kPhases - 1]))) {
+      first_ += 32;
+      if (first_ >= control().windows + phase_of(kPhases - 1).lag) return {};
+      read();
+    }
+    const int lane = __ffs(beyond) - 1;
+    int phase = 0, begin = 0;
+#pragma unroll
+    for (int p = 1; p < kPhases; ++p) {
+      const int start = __shfl_sync(kAllLanes, ends_[p - 1], lane);
+      if (ticket >= start) phase = p, begin = start;
+    }
+    return {phase, first_ + lane - phase_of(phase).lag, ticket - begin};
+  }
+
+ private:
+  EP_INLINE void read() {
+    int start = 0;
+    ends_[0] = 0;
+#pragma unroll
+    for (int p = 1; p < kPhases; ++p) {
+      const int w = first_ + lane_id() - phase_of(p).lag, windows = control().windows;
+      const int before = tickets_before(stream_, p, min(max(w, 0), windows));
+      ends_[p] = ends_[p - 1] + tickets_before(stream_, p, min(max(w + 1, 0), windows)) - before;
+      start += before;
+    }
+#pragma unroll
+    for (int p = 0; p < kPhases; ++p) ends_[p] += start;
+  }
+
+  const Stream& stream_;
+  int first_ = 0;
+  int ends_[kPhases];  // where this lane's step begins, then where each of its phases ends
+};
+
+}  // namespace ep

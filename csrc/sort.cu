@@ -1,0 +1,81 @@
+// A stable counting sort of this rank's slots by expert, one block per chunk. It also checks the ids.
+#include "comm/context.cuh"
+#include "ptx/element.cuh"
+#include "routing/ids.cuh"
+#include "routing/scan.cuh"
+
+namespace ep {
+
+// Calls `visit(slot, id)` in all lanes for this warp's part of the chunk, in order. Past its end, slot and id are -1.
+template <class Visit>
+EP_INLINE void visit_slots(const SortParams& p, int warp, Visit visit) {
+  const int each = EP_CEIL_DIV(p.ids.chunk, p.warps * 32) * 32;
+  const i64 chunk = i64(blockIdx.x) * p.ids.chunk, begin = chunk + i64(warp) * each;
+  const i64 end = min(min(begin + each, chunk + p.ids.chunk), i64(p.ids.count));
+  for (i64 first = begin; first < end; first += 32) {
+    const i64 slot = first + lane_id();
+    visit(slot < end ? int(slot) : -1, slot < end ? read_id(p.ids, slot) : -1);
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(kRoutingThreads, 1)
+    ep_sort(const __grid_constant__ Context context, const __grid_constant__ SortParams p) {
+  if (!enter(context)) return;
+  extern __shared__ int shared[];
+  const int keys = count_keys(p.ids), warp = warp_id();
+  int* starts = shared;              // [keys + 1]
+  int* earlier = starts + keys + 1;  // [keys]: slots in earlier chunks
+  int* cursors = earlier + keys;     // [warps][keys]
+  int* own = cursors + warp * keys;
+  for (int i = threadIdx.x; i < (p.warps + 2) * keys + 1; i += blockDim.x) shared[i] = 0;
+  __syncthreads();
+
+  if (p.ids.chunks > 1) {
+#pragma unroll 16
+    for (int i = threadIdx.x; i < p.ids.chunks * keys; i += blockDim.x) {
+      const int count = p.histograms[i];
+      atomicAdd(&starts[i % keys], count);
+      if (i < blockIdx.x * keys) atomicAdd(&earlier[i % keys], count);
+    }
+  }
+  if (warp < p.warps) {
+    visit_slots(p, warp, [&](int slot, i64 id) {
+      if (is_expert(p.ids, id)) {
+        atomicAdd(&own[key_of(p.ids, slot, id)], 1);
+        if (p.ids.chunks == 1) atomicAdd(&starts[key_of(p.ids, slot, id)], 1);
+      } else if (id != -1) {
+        record_own_fault(context, kRouting, id, p.ids.experts);
+      }
+    });
+  }
+  exclusive_sums(starts, keys, [&](int e) { return starts[e]; });
+
+  // Each warp's counts become its first positions.
+  for (int e = threadIdx.x; e < keys; e += blockDim.x) {
+    int position = starts[e] + earlier[e];
+    for (int w = 0; w < p.warps; ++w) {
+      const int count = cursors[w * keys + e];
+      cursors[w * keys + e] = position;
+      position += count;
+    }
+  }
+  if (blockIdx.x == 0) {
+    for (int e = threadIdx.x; e <= keys; e += blockDim.x) p.starts[e] = starts[e];
+    if (threadIdx.x == 0) p.starts[keys + 1] = p.needs_dx;
+  }
+  __syncthreads();
+
+  if (warp >= p.warps) return;
+  visit_slots(p, warp, [&](int slot, i64 id) {
+    const int key = is_expert(p.ids, id) ? key_of(p.ids, slot, id) : -1;
+    const u32 same = __match_any_sync(kAllLanes, key);
+    const int before = __popc(same & ((1u << lane_id()) - 1));
+    if (slot >= 0) p.slots[slot] = key;
+    if (key >= 0) p.sorted[own[key] + before] = {slot, p.weights.data ? load(p.weights, slot) : 0.f};
+    __syncwarp();
+    if (key >= 0 && before == 0) own[key] += __popc(same);
+    __syncwarp();
+  });
+}
+
+}  // namespace ep

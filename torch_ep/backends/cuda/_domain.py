@@ -1,0 +1,140 @@
+"""What a rank holds in common with its domain: the workspace, the barrier, and the fault record."""
+
+import ctypes
+from typing import Any
+
+import torch
+
+from torch_ep.backends._contract import Config, Members
+from torch_ep.backends._faults import Fault
+from torch_ep.backends.cuda._launch import Launcher, load_small_kernels, make_current
+from torch_ep.backends.cuda._memory import Workspace
+from torch_ep.backends.cuda._source import C
+
+_OPS_TAG = C.kTags - 1
+_ROUND_MASK = 2**24 - 1
+
+
+def _op_name(op: int) -> str:
+    return "dispatch" if op == C.kCount else C.Op.get(op, "an unknown op").replace("_backward", " backward")
+
+
+class Solo:
+    """A rank with no group. Each call keeps its own status, so one call's fault does not spoil the next."""
+
+    rank, ranks, first_rank, parts, base, peers, status = 0, 1, 0, 1, 0, 0, 0
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.global_ranks = [torch.distributed.get_rank() if torch.distributed.is_initialized() else 0]
+        self._sms = torch.cuda.get_device_properties(device).multi_processor_count
+        self._pinned = torch.zeros(ctypes.sizeof(C.FaultRecord), dtype=torch.uint8, device="cpu", pin_memory=True)
+        self._record = C.FaultRecord.from_address(self._pinned.data_ptr())
+
+    def begin(self, op: int, tokens: int, dtype: torch.dtype, headroom: int) -> Launcher:
+        """Starts an op on the current stream. The device must be the current one."""
+        if not 0 <= headroom < self._sms:
+            raise ValueError(f"headroom must be from 0 to {self._sms - 1} on a GPU of {self._sms} SMs, got {headroom}")
+        make_current(self.device.index)
+        record = ctypes.addressof(self._record)
+        context = C.Context(
+            self.peers, self.status, record, 0, self.rank, self.ranks, self.first_rank, op, not self.status
+        )
+        stream = torch.cuda.current_stream(self.device.index).cuda_stream
+        return Launcher(self.device, stream, self._sms - headroom, dtype, context)
+
+    def new_sums(self, tokens: int, hidden: int, dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty((tokens, hidden), dtype=dtype, device=self.device)
+
+    def barrier(self, launcher: Launcher) -> None:
+        """A rank alone has nobody to wait for."""
+
+    def fault(self) -> Fault | None:
+        record = self._record
+        if not record.kind:
+            return None
+        kind, ranks = C.FaultKind[record.kind], self.global_ranks
+        other_op, detail = _op_name(record.seen >> 24), ""
+        if kind in ("timeout", "out_of_step"):
+            seen = record.seen & _ROUND_MASK
+            detail = f"tag {_OPS_TAG}, round {record.round}; its flag held round {seen}"
+            if kind == "out_of_step" and record.seen >> 24 == C.kCount != record.op:
+                other_op = "dispatch with capacity=None"
+        rank, reporter = ranks[record.rank], ranks[record.reporter]
+        return Fault(kind, _op_name(record.op), rank, reporter, record.value, record.limit, other_op, detail)
+
+    def synchronize(self) -> None:
+        torch.cuda.current_stream(self.device).synchronize()
+
+    def reset(self) -> None:
+        self._pinned.zero_()
+
+
+class Domain(Solo):
+    """A rank of a group."""
+
+    def __init__(self, config: Config, members: Members, device: torch.device) -> None:
+        super().__init__(device)
+        self.config, self._members, self.layout = config, members, Workspace.of(config)
+        self.rank, self.ranks, self.global_ranks = members.rank, config.world_size, members.global_ranks
+        self.workspace, addresses = members.share(self.layout.end, device)
+        own = self.workspace.data_ptr()
+        self.status = own + self.layout.status
+        if self.ranks > 1:
+            self.base, self.peers = own, own + self.layout.peers
+            self.workspace[self.layout.peers :][: 8 * self.ranks].view(torch.int64).copy_(torch.tensor(addresses))
+            # Loading a module waits for running kernels. Later, one of those could be a barrier that is waiting.
+            load_small_kernels(device.index)
+        self._stream = torch.cuda.current_stream(device)
+        self._arrive, self._wait, self._both = (self._barrier_params(*halves) for halves in ((1, 0), (0, 1), (1, 1)))
+        self.reset()
+
+    def _barrier_params(self, arrive: int, wait: int) -> Any:
+        layout, timeout_ns = self.layout, int(min(self.config.timeout, 1e9) * 1e9)
+        rounds = self.workspace.data_ptr() + layout.rounds
+        return C.BarrierParams(C.FaultRecord(), timeout_ns, layout.flags, layout.status, rounds, _OPS_TAG, arrive, wait)
+
+    def begin(self, op: int, tokens: int, dtype: torch.dtype, headroom: int) -> Launcher:
+        launcher = super().begin(op, tokens, dtype, headroom)
+        if launcher.stream != self._stream.cuda_stream:
+            self._follow(torch.cuda.current_stream(self.device))
+        if tokens > self.config.max_tokens:
+            # Recorded on the device, in stream order: peers hear of it, and a graph replays it.
+            params = self._barrier_params(1, 0)
+            rank = self.first_rank + self.rank
+            params.refusal = C.FaultRecord(tokens, self.config.max_tokens, rank, rank, op, 0, 0, C.kTokens)
+            launcher.spread("barrier", 1, params, threads=C.kBarrierThreads)
+        return launcher
+
+    def _follow(self, stream: torch.cuda.Stream) -> None:
+        """A group runs one op at a time. A capture cannot wait for work outside it, nor the reverse."""
+        with torch.cuda.stream(self._stream):
+            was_capturing = torch.cuda.is_current_stream_capturing()
+        if was_capturing == torch.cuda.is_current_stream_capturing():
+            stream.wait_stream(self._stream)
+        self._stream = stream
+
+    def barrier(self, launcher: Launcher) -> None:
+        if self.ranks == 1:
+            return
+        form, timeout = self._members.in_process, self.config.timeout
+        if form == "phases":
+            launcher.spread("barrier", 1, self._arrive, threads=C.kBarrierThreads)
+        if form:
+            self._members.meet(timeout)
+        launcher.spread("barrier", 1, self._wait if form == "phases" else self._both, threads=C.kBarrierThreads)
+        if form == "streams":
+            self._members.meet(timeout)
+
+    def synchronize(self) -> None:
+        self._stream.synchronize()
+        super().synchronize()  # where a graph may have been replayed
+
+    def reset(self, first_round: int = 0) -> None:
+        self.synchronize()
+        self._members.gather(None)  # no flag or alarm is in flight any more
+        self.workspace[: self.layout.peers].zero_()
+        self.workspace[self.layout.rounds : self.layout.flags].view(torch.int32).fill_(first_round)
+        self.synchronize()
+        super().reset()
+        self._members.gather(None)  # and none is sent to a rank that has yet to zero its own

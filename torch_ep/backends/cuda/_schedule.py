@@ -1,0 +1,80 @@
+"""How long the windows, lags and rings of the GEMM kernels are. These set speed and memory, never a bit of a result.
+
+The exception is the backward's window, where float32 sums are carried, which is therefore a constant.
+"""
+
+import functools
+import math
+from typing import NamedTuple
+
+from torch_ep.backends.cuda._source import C
+from torch_ep.backends.cuda._steps import ceil_div
+
+_BACKWARD_WINDOW_TILES = 21
+_RING_BYTES = 2**30  # the backward shortens its lags to stay near this
+_PULL_BYTES = 32768  # per ticket
+_HANDOVER_STAGES = 24  # from a task's ticket to its signal, beyond its own main loop
+
+
+class Schedule(NamedTuple):
+    window_tiles: int
+    window_rows: int  # of a ring slot
+    most_windows: int
+    ring: int  # windows of pulled rows
+    lag: int  # windows from a GEMM to the one that reads its result
+    second: int  # forward: windows in the activation ring. Backward: the lag after recomputing
+    pull_rows: int
+    opening: int
+
+
+class Load(NamedTuple):
+    """The shapes of a call, and the rows to expect: a guess, since the host never learns the counts."""
+
+    hidden: int
+    intermediate: int
+    experts: int
+    expected_rows: int
+    most_rows: int
+    sms: int
+
+    def window_rows(self, window_tiles: int) -> int:
+        return min(window_tiles * C.kTileRows, ceil_div(self.most_rows or 1, C.kBox) * C.kBox)
+
+    def most_windows(self, window_tiles: int) -> int:
+        return self.experts + self.most_rows // (window_tiles * C.kTileRows)
+
+    def windows_in_flight(self, window_tiles: int, gemms: float) -> float:
+        """How many windows pass while one task of depth H runs, if a window costs `gemms` times its first GEMM."""
+        tiles = ceil_div(self.expected_rows or 1, self.experts * C.kTileRows)
+        tasks = tiles / ceil_div(tiles, window_tiles) * ceil_div(self.intermediate, C.kBox) * gemms
+        return self.sms * (1 + _HANDOVER_STAGES * C.kBox / self.hidden) / tasks
+
+    def schedule(self, window_tiles: int, ring: int, lag: int, second: int) -> Schedule:
+        pull_rows = max(1, min(32, _PULL_BYTES // (2 * self.hidden)))
+        opening = self.sms * C.kGemmThreads // 32 // 2
+        windows = self.most_windows(window_tiles)
+        return Schedule(
+            window_tiles, self.window_rows(window_tiles), windows, min(ring, windows), lag, second, pull_rows, opening
+        )
+
+
+@functools.lru_cache(maxsize=1024)
+def forward_schedule(load: Load) -> Schedule:
+    # A window's rows share each read of the weights, so heavy experts get long windows. Light ones stay in L2 from
+    # one window to the next, and short windows keep the rings there too.
+    window_tiles = max(3, min(12, 2 * load.intermediate // C.kTileRows))
+    in_flight = load.windows_in_flight(window_tiles, 1.5)
+    lag = math.ceil(1.25 * in_flight)
+    activation_windows = min(lag + math.ceil(in_flight) + 1, load.most_windows(window_tiles))
+    return load.schedule(window_tiles, math.ceil(in_flight) + 2, lag, activation_windows)
+
+
+@functools.lru_cache(maxsize=1024)
+def backward_schedule(load: Load, gemms: float, may_recompute: bool) -> Schedule:
+    window_tiles = _BACKWARD_WINDOW_TILES
+    window_bytes = load.window_rows(window_tiles) * (2 * load.hidden + 3 * load.intermediate) * 2
+    # The ring holds each lag, one more for the last phases to finish, and the windows being pulled.
+    lags = 2 + may_recompute
+    lag = math.ceil(1.25 * load.windows_in_flight(window_tiles, gemms))
+    lag = max(1, min(lag, (_RING_BYTES // window_bytes - 2) // lags))
+    return load.schedule(window_tiles, lags * lag + 2, lag, lag * may_recompute)

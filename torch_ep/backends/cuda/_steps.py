@@ -1,0 +1,118 @@
+"""The small kernels' launches: publish and sort before the first barrier, plan after it, finish after the second."""
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_ep.backends.cuda._domain import Domain, Solo
+from torch_ep.backends.cuda._launch import Launcher
+from torch_ep.backends.cuda._memory import carve, starts_bytes
+from torch_ep.backends.cuda._source import C
+
+_WARPS = C.kRoutingThreads // 32
+_IDS_PER_BLOCK = 2048
+_SORT_COUNTERS = 24576  # words of shared memory, for as many warps as it gives a counter per expert
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def scalars(tensor: Tensor | None) -> Any:
+    """`tensor` must be contiguous."""
+    return C.Scalars() if tensor is None else C.Scalars(tensor.data_ptr(), tensor.dtype == torch.float32)
+
+
+class Steps:
+    """One op on one rank. It keeps the op's scratch alive, and says where each region is."""
+
+    def __init__(self, domain: Solo, launcher: Launcher, tokens: int, top_k: int, hidden: int) -> None:
+        self.domain, self.launcher = domain, launcher
+        self.tokens, self.top_k, self.row_bytes = tokens, top_k, hidden * 2
+        self.layout = domain.layout if isinstance(domain, Domain) and domain.ranks > 1 else None
+        # The slots of one rank, and the most rows that all together can send here.
+        self.rank_slots = (domain.config.max_tokens if self.layout and isinstance(domain, Domain) else tokens) * top_k
+        self.most_rows = domain.ranks * self.rank_slots
+        self._scratch: list[Tensor] = []
+        self._copies: list[Any] = []
+
+    def scratch(self, *sizes: int) -> list[int]:
+        memory, addresses = carve(self.launcher.device, *sizes)
+        self._scratch.append(memory)
+        return addresses
+
+    def new_sums(self) -> Tensor:
+        """[T, H], for each token's sum."""
+        return self.domain.new_sums(self.tokens, self.row_bytes // 2, self.launcher.dtype)
+
+    def offer(self, rows: Tensor, region: str) -> tuple[int, int]:
+        """The region and the stride at which any rank can read `rows`, once `publish` or `sort` has run."""
+        if self.layout is None:
+            return rows.data_ptr(), rows.stride(0) * 2
+        offset = getattr(self.layout, region)
+        if rows.data_ptr() != self.domain.base + offset:  # rows from other domains arrive in place
+            self._copies.append((rows.data_ptr(), rows.stride(0) * 2, self.domain.base + offset))
+        return offset, self.row_bytes
+
+    def publish(self, ids: Any = None, histograms: int = 0) -> None:
+        ids = ids or C.Ids()
+        if self._copies or ids.chunks > 1:
+            pieces = len(self._copies) * self.tokens * ceil_div(self.row_bytes, 2048)
+            params = C.PublishParams(ids, histograms, tuple(self._copies), self.tokens, self.row_bytes)
+            self.launcher.spread("publish", max(ids.chunks, ceil_div(pieces, 8)), params, ids.experts * ids.parts * 4)
+
+    def sort(self, ids: Tensor, weights: Tensor | None, experts: int, slots: int = 0, needs_dx: bool = False) -> int:
+        """Publishes, sorts, and waits for the peers to do so. Returns the address of `slots`, which it may allocate."""
+        launcher, count, alone = self.launcher, ids.numel(), self.layout is None
+        chunks = 1 if count <= 2 * _IDS_PER_BLOCK else min(launcher.sms, ceil_div(count, _IDS_PER_BLOCK))
+        chunk, keys = ceil_div(count, chunks), experts * self.domain.parts
+        status, histograms, own_slots, self._starts, self._sorted = self.scratch(
+            ctypes.sizeof(C.FaultRecord), chunks * keys * 4, count * 4, starts_bytes(keys), count * 8 * alone
+        )
+        if self.layout:
+            self._starts, self._sorted = self.layout.starts, self.layout.sorted
+        if launcher.context.fresh:
+            launcher.context.status = status
+        described = C.Ids(ids.data_ptr(), ids.dtype == torch.int64, count, chunk, chunks, experts, self.domain.parts)
+        self.publish(described, histograms)
+        warps = max(1, min(_WARPS, _SORT_COUNTERS // keys - 2, ceil_div(chunk, 32)))
+        base, slots = self.domain.base, slots or own_slots
+        params = C.SortParams(
+            described, scalars(weights), histograms, base + self._starts, base + self._sorted, slots, warps, needs_dx
+        )
+        launcher.spread("sort", chunks, params, ((warps + 2) * keys + 1) * 4)
+        self.domain.barrier(launcher)
+        return slots
+
+    def plan(self, local_experts: int, rows: int, *, align: int = 1, capacity: int = -1, **outputs: Any) -> None:
+        """`rows` is how many to expect, which only sizes the grid."""
+        parts = self.domain.parts
+        params = C.PlanParams(
+            self._starts, self._sorted, local_experts, parts, self.rank_slots, align, capacity, **outputs
+        )
+        shared = (2 * local_experts * parts * self.domain.ranks + 3 * local_experts + 4) * 4
+        self.launcher.spread("plan", ceil_div(rows, C.kRoutingThreads) + 1, params, shared)
+
+    def copy(self, name: str, items: int, params: Any) -> None:
+        warps = C.kCopyThreads // 32
+        self.launcher.spread(name, items, params, warps * C.kCopyStaging, C.kCopyThreads)
+
+    def finish(self, spoiled: Sequence[Tensor | None] = (), zeroed: Sequence[Tensor] = (), **sums: Any) -> None:
+        """Waits for the peers, then sums each token's rows if `sums` says where they are.
+
+        After a fault, `spoiled` get all bits set, which is NaN or -1, and `zeroed` get none.
+        """
+        launcher = self.launcher
+        self.domain.barrier(launcher)
+        fills = [(each.data_ptr(), each.nbytes, -1) for each in spoiled if each is not None]
+        fills += [(each.data_ptr(), each.nbytes, 0) for each in zeroed]
+        tokens = self.tokens if sums else 0
+        # With few tokens, several warps share each.
+        spans = min(ceil_div(self.row_bytes, 512), ceil_div(4 * launcher.sms * _WARPS, tokens or 1))
+        params = C.FinishParams(
+            tokens=tokens, top_k=self.top_k, row_bytes=self.row_bytes, spans=spans, fills=tuple(fills), **sums
+        )
+        launcher.spread("finish", max(tokens * spans // 4, sum(fill[1] for fill in fills) >> 20), params)
