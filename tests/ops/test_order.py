@@ -47,13 +47,13 @@ def test_unused_and_twin_ops_all_run(group, routing, experts, trace, backend, gr
     assert calls == ["dispatch 5", *["rail_barrier 0"] * 2, *["mega_moe 5"] * 3, *["_mega_moe_backward 5"] * 2 * grad]
 
 
-def independent(group, world, x0, ids0, weights0, x1, ids1, weights1, x2, ids2, weights2, other):
+def independent(group, world, x0, ids0, weights0, x1, ids1, weights1, x2, ids2, weights2, other, capacity=None):
     """Three layers that share nothing, interleaved so that any other order would need less memory."""
-    first = torch_ep.dispatch(x0, ids0, weights0, group, capacity=ids0.numel())
-    second = torch_ep.dispatch(x1, ids1, weights1, group, capacity=ids1.numel())
+    first = torch_ep.dispatch(x0, ids0, weights0, group, capacity=capacity or ids0.numel())
+    second = torch_ep.dispatch(x1, ids1, weights1, group, capacity=capacity or ids1.numel())
     total = collectives.all_reduce(other @ other, "sum", world)
     torch_ep.rail_barrier(group)
-    third = torch_ep.dispatch(x2, ids2, weights2, group, capacity=ids2.numel())
+    third = torch_ep.dispatch(x2, ids2, weights2, group, capacity=capacity or ids2.numel())
     outputs = [torch_ep.combine(routed.rows, routed.handle, group) for routed in (second, first, third)]
     last = collectives.all_reduce(other.T @ other, "sum", world)
     return *outputs, first.weights, second.weights, third.weights, total @ total, last @ other
@@ -83,6 +83,25 @@ def test_control_effects_alone_do_not_keep_the_order(group, world, routing, trac
     monkeypatch.setattr(_torch, "_chain", lambda graph: None)
     eager_calls, calls = orders(group, world, routing, trace, (400, 3, 60), True)
     assert sorted(calls) == sorted(eager_calls) and calls != eager_calls
+
+
+def _rank_one_may_compile(rank, compiled):
+    torch.manual_seed(rank)
+    sizes = [(3, 60, 400), (400, 3, 60)][rank]
+    inputs = [t for size in sizes for t in (torch.randn(size, 16), torch.randint(4, (size, 2)), torch.rand(size, 2))]
+    leaves = [x.requires_grad_() for x in inputs[::3]] if rank == 0 else []
+    with torch_ep.ExpertGroup(num_experts=4, top_k=2, hidden=16, max_tokens=400, device="cpu", timeout=120) as group:
+        model = functools.partial(independent, group, dist.group.WORLD, capacity=1000)
+        if compiled and rank == 1:
+            model = torch.compile(model, fullgraph=True, dynamic=False)
+        outputs = model(*inputs, torch.randn(64, 64))
+        sum(output.square().sum() for output in outputs[:6]).backward()
+        group.check()
+    return [output.detach() for output in outputs] + [leaf.grad for leaf in leaves]
+
+
+def test_an_eager_rank_stays_in_step_with_a_compiled_one_that_needs_no_gradient(ranks):
+    assert_close(ranks(_rank_one_may_compile, 2, True), ranks(_rank_one_may_compile, 2, False))
 
 
 def block(group, x, ids, weights, gate_up, down):
