@@ -86,13 +86,15 @@ class Multiplier {
     loop<kLayout, kWidth>(acc, stage, depth, skipped);
   }
 
-  template <Layout kLayout, int kWidth>
-  static EP_INLINE void step(Accumulators& acc, u32 first, int k) {
+  // Queues `kSteps` steps of a stage, from step `k` on.
+  template <Layout kLayout, int kWidth, int kSteps>
+  static EP_INLINE void queue(Accumulators& acc, u32 operands, int k) {
     constexpr bool kA = kLayout != kPlain, kB = kLayout == kTransposedBoth;
-    // 16 along K is 32 bytes of a line or, transposed, 16 lines. Descriptors count in 16 bytes.
-    const u32 a = first + k * (kA ? kLineBytes : 2), b = first + 2 * kBoxBytes / 16 + k * (kB ? kLineBytes : 2);
-    wgmma<kWidth, kA, kB>(acc.sum[0], a, b);
-    wgmma<kWidth, kA, kB>(acc.sum[1], a + kBoxBytes / 16, b);
+    const u32 a = operands + k * step_of(kA), b = operands + 2 * kBoxBytes / 16 + k * step_of(kB);
+    wgmma_fence();
+    wgmma<kWidth, kSteps, kA, kB>(acc.sum[0], a, b);
+    wgmma<kWidth, kSteps, kA, kB>(acc.sum[1], a + kBoxBytes / 16, b);
+    wgmma_commit();
   }
 
   template <Layout kLayout, int kWidth>
@@ -107,19 +109,13 @@ class Multiplier {
       const u32 operands = await(stage);
 #pragma unroll 1
       do {
-        wgmma_fence();
-        step<kLayout, kWidth>(acc, operands, skipped);
-        wgmma_commit();
+        queue<kLayout, kWidth, 1>(acc, operands, skipped);
       } while (++skipped < kBox / 16);
     }
     if (kLayout != kTransposedBoth || next()) {
 #pragma unroll 1
       do {
-        const u32 operands = await(stage);
-        wgmma_fence();
-#pragma unroll
-        for (int k = 0; k < kBox / 16; ++k) step<kLayout, kWidth>(acc, operands, k);
-        wgmma_commit();
+        queue<kLayout, kWidth, kBox / 16>(acc, await(stage), 0);
         wgmma_wait<1>();
         release(previous);
       } while (next());

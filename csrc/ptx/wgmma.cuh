@@ -49,18 +49,26 @@ constexpr u32 kDescriptorHigh = 1u << 30 | 1024 >> 4;
 
 #define EP_BIND4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 #define EP_BIND24(i) EP_BIND4(i), EP_BIND4(i + 4), EP_BIND4(i + 8), EP_BIND4(i + 12), EP_BIND4(i + 16), EP_BIND4(i + 20)
-#define EP_WGMMA(N)                                                                             \
-  if constexpr (kN == N)                                                                        \
-  asm volatile(                                                                                 \
-      "{ .reg .b64 a, b; mov.b64 a, {%96, %100}; mov.b64 b, {%97, %100};"                       \
-      " wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." EP_ELEMENT "." EP_ELEMENT " {" EP_D##N \
-      "}, a, b, 1, 1, 1, %98, %99; }"                                                           \
-      : EP_BIND24(0), EP_BIND24(24), EP_BIND24(48), EP_BIND24(72)                               \
-      : "r"(a), "r"(b), "n"(int(kTransposeA)), "n"(int(kTransposeB)), "n"(kDescriptorHigh))
+#define EP_STEP(N)                                                                                    \
+  "mov.b64 a, {x, %100}; mov.b64 b, {y, %100}; add.u32 x, x, %101; add.u32 y, y, %102;"                \
+  "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." EP_ELEMENT "." EP_ELEMENT " {" EP_D##N "}, a, b, 1, 1, 1, %98, %99;"
+#define EP_STEPS(steps)                                                                          \
+  asm volatile("{ .reg .b64 a, b; .reg .b32 x, y; mov.b32 x, %96; mov.b32 y, %97;" steps "}" \
+               : EP_BIND24(0), EP_BIND24(24), EP_BIND24(48), EP_BIND24(72)                       \
+               : "r"(a), "r"(b), "n"(int(kTransposeA)), "n"(int(kTransposeB)), "n"(kDescriptorHigh), \
+                 "n"(step_of(kTransposeA)), "n"(step_of(kTransposeB)))
+#define EP_WGMMA(N)                                              \
+  if constexpr (kN == N && kSteps == 1) EP_STEPS(EP_STEP(N)); \
+  if constexpr (kN == N && kSteps == 4) EP_STEPS(EP_STEP(N) EP_STEP(N) EP_STEP(N) EP_STEP(N))
 
-// d[64][kN] += a[64][16] * b[kN][16]. A transposed operand has its 64 or kN dimension contiguous.
-template <int kN, bool kTransposeA, bool kTransposeB>
+// How far a descriptor moves for 16 along K, in its units of 16 bytes: 32 bytes of a line or, transposed, 16 lines.
+constexpr u32 step_of(bool transposed) { return transposed ? 128 : 2; }
+
+// d[64][kN] += a[64][16 * kSteps] * b[kN][16 * kSteps]. A transposed operand has its 64 or kN dimension contiguous.
+// The steps are one statement, since compile time grows with the operands bound.
+template <int kN, int kSteps, bool kTransposeA, bool kTransposeB>
 EP_INLINE void wgmma(float (&d)[96], u32 a, u32 b) {
+  static_assert(kSteps == 1 || kSteps == 4);
   static_assert(kN % 16 == 0 && kN >= 16 && kN <= 192);
   EP_WGMMA(16);
   EP_WGMMA(32);
