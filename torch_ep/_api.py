@@ -33,6 +33,15 @@ class SwiGLU:
         # With `dynamic=True`, reading a float makes torch 2.11 trace the whole graph twice. Reading a bool does not.
         object.__setattr__(self, "_plain", self.alpha == 1 and self.limit is None and self.up_offset == 0)
 
+    def _settings(self) -> tuple[Any, ...]:
+        numbers = [self.alpha, self.limit, self.up_offset]
+        if torch.compiler.is_dynamo_compiling():
+            from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+            # Torch 2.11 crashes on a symbolic float that two checkpoints share, and the op needs numbers anyway.
+            numbers = [None if number is None else guard_scalar(number) for number in numbers]
+        return "swiglu", *numbers
+
 
 @dataclass(frozen=True)
 class GeGLU:
@@ -158,9 +167,7 @@ def mega_moe(
         _require("mega_moe", ExpertGroup, group=group)
         name, anchor = group.name, _anchor(group)
     if isinstance(activation, SwiGLU):
-        settings: tuple[Any, ...] = (
-            () if activation._plain else ("swiglu", activation.alpha, activation.limit, activation.up_offset)
-        )
+        settings = () if activation._plain else activation._settings()
     elif isinstance(activation, GeGLU):
         settings = ("geglu",)
     else:

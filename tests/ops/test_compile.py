@@ -6,6 +6,7 @@ import torch
 from expecttest import assert_expected_inline
 from torch._dynamo.testing import AotEagerAndRecordGraphs, CompileCounterWithBackend
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import torch_ep
 
@@ -89,10 +90,15 @@ def test_inductor_with_no_group_and_every_option(routing):
 
 def test_an_activation_from_outside_the_graph(routing, experts):
     """With `dynamic=True` Dynamo makes its floats symbolic, and the op needs numbers."""
-    compiled, inputs = torch.compile(torch_ep.mega_moe, backend="aot_eager", fullgraph=True, dynamic=True), routing(5)
-    for activation in [torch_ep.SwiGLU(1.702, 0.5, 1.0), torch_ep.SwiGLU(1.5, 0.25)]:
-        wanted = torch_ep.mega_moe(*inputs, *experts, activation=activation)
-        assert torch.equal(compiled(*inputs, *experts, activation=activation), wanted)
+
+    def model(activation, x, *rest):
+        for _ in range(2):
+            x = checkpoint(lambda x: torch_ep.mega_moe(x, *rest, activation=activation), x, use_reentrant=False)
+        return x
+
+    compiled, inputs = torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=True), (*routing(5), *experts)
+    for activation in [torch_ep.SwiGLU(1.702, 0.5, 1.0), torch_ep.SwiGLU(1.702, 0.25, 1.0)]:
+        assert torch.equal(compiled(activation, *inputs), model(activation, *inputs))
 
 
 @pytest.mark.parametrize("backend", [None, "inductor"])
@@ -112,11 +118,12 @@ def test_a_rank_that_needs_no_gradient_still_runs_backward(group, routing, exper
 
 
 def test_an_activation_made_inside_the_graph(routing, experts):
-    def model(*inputs):
-        return [torch_ep.mega_moe(*inputs, activation=torch_ep.SwiGLU(limit=limit)) for limit in (None, 0.5)]
+    def model(alpha, limit, *inputs):
+        return torch_ep.mega_moe(*inputs, activation=torch_ep.SwiGLU(alpha, limit))
 
-    inputs = (*routing(5), *experts)
-    assert_close(torch.compile(model, backend="eager", fullgraph=True)(*inputs), model(*inputs), rtol=0, atol=0)
+    compiled, inputs = torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=True), (*routing(5), *experts)
+    for settings in [(1.0, None), (1.5, None), (1.0, 0.5)]:
+        assert torch.equal(compiled(*settings, *inputs), model(*settings, *inputs))
 
 
 def test_dynamo_stays_out_of_an_op_that_runs_eagerly(group, routing, experts):
