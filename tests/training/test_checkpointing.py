@@ -1,6 +1,7 @@
 """Activation checkpointing: what is rerun, and what is kept."""
 
 import copy
+import gc
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ TOKENS = 256
 def allocated_by(function, device):
     """The result of `function`, and the bytes that it allocated and did not free."""
     if device == "cuda":
+        gc.collect()
         before = torch.cuda.memory_stats()["requested_bytes.all.current"]
         result = function()
         return result, torch.cuda.memory_stats()["requested_bytes.all.current"] - before

@@ -8,23 +8,29 @@ import torch
 import torch_ep
 from tests.training import _model as m
 
-# Inductor takes each mesh once and each kind of checkpointing once. aot_eager, which partitions the graph the same way
-# in a fraction of the time, takes the other pairs.
+# Inductor, with dynamic sizes, takes each mesh once and each kind of checkpointing once. aot_eager, which partitions the
+# graph the same way in a fraction of the time, takes the other pairs.
 INDUCTOR = {(1, 1, 4): "none", (1, 2, 2): "selective", (2, 1, 2): "full"}
 
 
 def compile_blocks(model, backend):
     torch.compiler.reset()
     for block in model.blocks:
-        block.compile(fullgraph=True, dynamic=True, backend=backend)
+        block.compile(fullgraph=True, dynamic=backend == "inductor", backend=backend)
+
+
+def steady_batches(seed, device):
+    """Sizes differ between ranks but not between steps, for static graphs."""
+    return m.uneven_batches(seed * m.RANKS, device)
 
 
 def train(rank, device, shape, checkpointing):
     model = m.Model(checkpointing=checkpointing)
     original = copy.deepcopy(model)
     with m.spread(model, device, shape) as group:
-        compile_blocks(model, "inductor" if INDUCTOR[shape] == checkpointing else "aot_eager")
-        m.assert_trains_like_one_process(model, original, device)
+        inductor = INDUCTOR[shape] == checkpointing
+        compile_blocks(model, "inductor" if inductor else "aot_eager")
+        m.assert_trains_like_one_process(model, original, device, m.uneven_batches if inductor else steady_batches)
         return int(group.expert_load.sum())
 
 
@@ -48,9 +54,9 @@ def one_rank_eager(rank, device, checkpointing):
             compile_blocks(model, "aot_eager")
         if checkpointing == "full":
             with pytest.raises(torch_ep.OutOfStepError):
-                m.assert_trains_like_one_process(model, original, device)
+                m.assert_trains_like_one_process(model, original, device, steady_batches)
         else:
-            m.assert_trains_like_one_process(model, original, device)
+            m.assert_trains_like_one_process(model, original, device, steady_batches)
         return int(group.expert_load.sum())
 
 

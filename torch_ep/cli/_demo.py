@@ -112,7 +112,7 @@ def train(rank: int, device: str, steps: int, compiled: bool) -> str | None:
             say("compiling each block with torch.compile(fullgraph=True)")
             for block in model.blocks:
                 block.compile(fullgraph=True)
-        optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], lr=1e-2)
+        optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], lr=2e-3)
 
         losses = []
         for step in range(1, steps + 1):

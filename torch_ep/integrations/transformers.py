@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
 from transformers import PreTrainedModel
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, _grouped_linear, grouped_mm_experts_forward
 
@@ -66,7 +67,8 @@ def _inspect(module: Any) -> None:
     intermediate = module.down_proj.shape[1 if module.is_transposed else 2]
     fusable = module.has_gate and hidden % 8 == 0 and intermediate % 8 == 0
     numbers = [value for value in vars(module).values() if type(value) in (int, float)]
-    module._fused = identify(module._apply_gate, intermediate, numbers) if fusable else None
+    with _disable_current_modes():  # torch.export's tensors have no values
+        module._fused = identify(module._apply_gate, intermediate, numbers) if fusable else None
 
 
 @torch.compiler.assume_constant_result
@@ -123,9 +125,12 @@ def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weig
     else:
         assert share.group is not None
         routed = dispatch(x, top_k_index, weights, share.group, align=_ROW_ALIGNMENT, headroom=headroom)
-        rows = _linear(routed.rows, up, up_bias, routed.offsets)
+        # A rank may receive nothing. Zero rows for the last expert spare grouped_mm an empty input.
+        rows = nn.functional.pad(routed.rows, (0, 0, 0, _ROW_ALIGNMENT))
+        offsets = torch.cat([routed.offsets[:-1], routed.offsets[-1:] + _ROW_ALIGNMENT])
+        rows = _linear(rows, up, up_bias, offsets)
         rows = module._apply_gate(rows) if module.has_gate else module.act_fn(rows)
-        rows = _linear(rows, down, down_bias, routed.offsets).to(routed.rows.dtype)
+        rows = _linear(rows, down, down_bias, offsets)[:-_ROW_ALIGNMENT].to(routed.rows.dtype)
         y = combine(rows, routed.handle, share.group, weights=routed.weights, headroom=headroom)
     return share.leave(y).to(hidden_states.dtype)
 

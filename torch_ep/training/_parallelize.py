@@ -56,6 +56,7 @@ def parallelize(
     """
     from torch_ep.training import _fsdp
     from torch_ep.training._agreement import guard_steps
+    from torch_ep.training._partitioner import save_random_states_before_meshes
 
     # Everything that can be refused is refused before the model changes.
     _check_mesh(mesh)
@@ -88,6 +89,8 @@ def parallelize(
     if fsdp:
         _fsdp.shard_model(model, experts, mesh, fsdp_options)
     guard_steps(model, group, _fsdp.dense_mesh(mesh) if fsdp else mesh)
+    if device.type == "cpu":
+        save_random_states_before_meshes()
     return group
 
 
@@ -121,7 +124,7 @@ def _find_experts(model: nn.Module) -> tuple[list[Any], int, int]:
     modules, shapes = [], {}
     for name, module in model.named_modules():
         name = name or "model"
-        if not isinstance(module, Experts) and not hasattr(module, "_apply_gate"):
+        if not isinstance(module, Experts) and not hasattr(type(module), "_apply_gate"):
             continue
         if any(isinstance(parameter, DTensor) for parameter in module.parameters()):
             raise ValueError(
