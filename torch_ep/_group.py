@@ -61,7 +61,7 @@ class ExpertGroup:
 
         # Compare first and validate afterwards, so that no rank raises alone and leaves the others waiting.
         sizes = {"num_experts": num_experts, "top_k": top_k, "hidden": hidden, "max_tokens": max_tokens}
-        mine = {**sizes, "device": device.type, "ranks_per_domain": ranks_per_domain}
+        mine: dict[str, Any] = {**sizes, "device": device.type, "ranks_per_domain": ranks_per_domain}
         mine |= {"backend": backend, "timeout": timeout, "on_fault": on_fault, "name": name}
         gathered = members.gather((mine, socket.gethostname(), set(scope.named), uuid.uuid4().hex))
         settings, hosts, names, keys = zip(*gathered, strict=True)

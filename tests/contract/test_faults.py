@@ -4,6 +4,7 @@ import logging
 import multiprocessing
 import os
 import signal
+import threading
 import time
 from dataclasses import replace
 
@@ -300,21 +301,24 @@ def test_a_killed_peer_is_named_and_the_survivors_exit(on, victim):
             worker.join()
 
 
-def _give_up(rank, setup, problem):
-    """Rank 0's deadline passes long before rank 1's, and rank 2 comes after both have given up."""
+def _give_up(rank, setup, problem, closed):
+    """Rank 0's deadline passes long before rank 1's, and rank 2 comes after both have closed the group."""
     mine = problem.local(rank, setup.device)
     with setup.group(problem, timeout=3.0) as group:
         forward(group, mine)
-        time.sleep([0, 2.5, 6][rank])
+        time.sleep(2.5 * (rank == 1))
+        assert rank < 2 or (closed[0].wait(30) and closed[1].wait(30))
         started = time.monotonic()
         error = caught(group, lambda: forward(group, mine))
+    closed[rank].set()
     return error, time.monotonic() - started
 
 
 @over(cpu_threads(3))
 def test_only_the_absent_rank_is_blamed_and_nothing_pending_delays_close(on):
-    errors, seconds = zip(*on(_give_up, make(on, experts=6)), strict=True)
+    closed = [threading.Event() for _ in range(3)]
+    errors, seconds = zip(*on(_give_up, make(on, experts=6), closed), strict=True)
     assert {str(error).split(";")[0] for error in errors} == {
         "rank 2 did not reach mega_moe within 3 s, while rank 0 waited"
     }
-    assert max(seconds) < 3 + 5
+    assert max(seconds) < 3 + 3.5  # Gloo's own timeout, which a pending exchange would sit out, is 3 + 4.

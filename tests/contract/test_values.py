@@ -177,11 +177,11 @@ def test_any_top_k(on, top_k):
     verify(on, make(on, top_k=top_k), path="both")
 
 
-@over(ONE_EACH)
+@over(gloo(1) + phases(2))
 @pytest.mark.parametrize(("hidden", "inner", "top_k"), [(2880, 2880, 1), (2048, 1408, 6), (32, 16, 10)])
 def test_sizes_that_are_not_multiples_of_a_tile(on, hidden, inner, top_k):
-    tokens = [150, 70] if on.device == "cuda" else [5, 3]
-    verify(on, make(on, tokens, experts=2, top_k=top_k, hidden=hidden, inner=inner), path="both")
+    tokens = [150, 70] if on.device == "cuda" else [8]
+    verify(on, make(on, tokens, experts=on.size, top_k=top_k, hidden=hidden, inner=inner), path="both")
 
 
 def _groupless(rank, setup, problem):

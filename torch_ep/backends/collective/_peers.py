@@ -1,7 +1,7 @@
 """How ranks open an op: each tells the others which op it is in, what it will send, and whether it has a fault."""
 
 from collections.abc import Sequence
-from typing import get_args
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from torch_ep.backends.collective._wire import Faulted, Wire
 _STEPS = ("count", "dispatch", "dispatch backward", "combine", "combine backward", "rail_barrier")
 _OPS = (*_STEPS[1:], "mega_moe", "mega_moe backward")
 _DTYPES = (None, torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_KINDS = (None, *get_args(FaultKind))
+_KINDS: tuple[Any, ...] = (None, *get_args(FaultKind))
 
 Problem = tuple[FaultKind, int, int]  # a fault of this rank's own: kind, value, limit
 

@@ -11,10 +11,11 @@ there. Every rank that is waiting answers, and whoever has not answered soon aft
 import contextlib
 import dataclasses
 import json
+import math
 import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -53,7 +54,7 @@ class Wire:
         self._store = dist.PrefixStore("0", self._root)
         self._process_group = network.process_group
         self._rail = self._rank % config.ranks_per_domain
-        self._links: dict[bool, dist.ProcessGroupGloo] = {}  # by whether it is the rail's
+        self._links: dict[bool, Any] = {}  # each a ProcessGroupGloo, by whether it is the rail's
         # Our own deadline must come before gloo's, whose clock overflows on one of centuries.
         self._gloo_timeout = timedelta(seconds=min(config.timeout, 1e8) + _GLOO_MARGIN)
         self._calls = 0
@@ -74,8 +75,13 @@ class Wire:
         """Of each tensor, the first `sent[0]` rows go to rank 0, the next to rank 1, and so on."""
         device, group = tensors[0].device, self._process_group
         if device.type == "cpu" or group is None or f"{device.type}:gloo" in dist.get_backend_config(group):
-            results = [self._all_to_all(each.cpu(), sum(received), sent, received).to(device) for each in tensors]
+            # One message for all the tensors: on gloo, latency costs more than the copies.
+            parts = [_as_bytes(each) for each in tensors]
+            message = self._all_to_all(torch.cat(parts, dim=1).cpu(), sum(received), sent, received).to(device)
             self._barrier()  # Closing a gloo connection discards what it has not yet delivered.
+            results = [each.new_empty(len(message), *each.shape[1:]) for each in tensors]
+            for result, part in zip(results, message.split([part.shape[1] for part in parts], dim=1), strict=True):
+                _as_bytes(result).copy_(part)
             return results
         self._barrier()  # A rank that has given up on this op must not leave the others inside a collective.
         results = [each.new_empty(sum(received), *each.shape[1:]) for each in tensors]
@@ -129,7 +135,7 @@ class Wire:
             raise
         return result
 
-    def _link(self) -> dist.ProcessGroupGloo:
+    def _link(self) -> Any:
         """Connects at first use, so a group that only ever runs the kernels never does."""
         if self._on_rail not in self._links:
             stride = self._config.ranks_per_domain if self._on_rail else 1
@@ -187,7 +193,7 @@ class Wire:
     def _roll_call(self) -> Fault:
         # Only the rank whose deadline passed knows whom it waited for, so the others leave the verdict to it.
         opened = self._store.add("roll", 1) == 1
-        self._store.append("answers", f"{self._ranks[self._rank]} ")
+        self._store.append("answers", f"{self._ranks[self._rank]} ")  # type: ignore[attr-defined]
         end = time.monotonic() + _ROLL_CALL * (1 if opened else 2)
         while time.monotonic() < end:
             time.sleep(_POLL / 4)
@@ -204,3 +210,9 @@ class Wire:
     def _timeout(self, rank: int, detail: str) -> Fault:
         limit = round(self._config.timeout * 1000)
         return Fault("timeout", self._op, rank, self._ranks[self._rank], limit=limit, detail=detail)
+
+
+def _as_bytes(rows: Tensor) -> Tensor:
+    """[rows, bytes per row]. A view, if `rows` is contiguous."""
+    flat = rows.contiguous().as_strided((rows.numel(),), (1,))
+    return flat.view(torch.uint8).view(len(rows), math.prod(rows.shape[1:]) * rows.element_size())
