@@ -284,6 +284,15 @@ def test_compiling_before_the_first_call_tells_layers_apart():
     assert counter.frame_count == 2
 
 
+def test_exporting_before_the_first_call():
+    register()
+    ours, eager = (build("mixtral", each).model.layers[0].mlp for each in ("torch_ep", "eager"))
+    x = torch.randn(1, 4, H)
+    program = torch.export.export(ours, (x,))
+    assert "ep.mega_moe" in str(program)
+    torch.testing.assert_close(program.module()(x), eager(x))
+
+
 def add_scales(model):
     experts_of(model)[0].register_buffer("down_proj_scale_inv", torch.ones(E))
 

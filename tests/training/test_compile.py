@@ -4,12 +4,13 @@ import copy
 
 import pytest
 import torch
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import torch_ep
 from tests.training import _model as m
 
-# Inductor, with dynamic sizes, takes each mesh once and each kind of checkpointing once. aot_eager, which partitions the
-# graph the same way in a fraction of the time, takes the other pairs.
+# Inductor, with dynamic sizes, takes each mesh once and each kind of checkpointing once. aot_eager, which partitions
+# the graph the same way in a fraction of the time, takes the other pairs.
 INDUCTOR = {(1, 1, 4): "none", (1, 2, 2): "selective", (2, 1, 2): "full"}
 
 
@@ -67,3 +68,21 @@ def test_the_policy_keeps_an_eager_rank_in_step_with_compiled_ones(ranks, device
 
 def test_without_the_policy_they_go_out_of_step(ranks):
     m.on_ranks(ranks, one_rank_eager, "cpu", "full")
+
+
+def wrapped_first(rank, device):
+    model = m.Model(layers=1)
+    twins = [m.OneProcess(model, dtype, device) for dtype in (torch.float32, torch.float64)]
+    torch.compiler.reset()
+    model.blocks[0] = torch.compile(checkpoint_wrapper(model.blocks[0]), fullgraph=True, backend="aot_eager")
+    batches = m.uneven_batches(0, device)
+    with m.spread(model, device, (1, 2, 2)):
+        model(*batches[rank]).backward()
+    for twin in twins:
+        twin(batches).backward()
+    plain, exact = (m.gradients(twin.model) for twin in twins)
+    m.assert_as_close_as(dict(zip(exact, m.gradients(model).values(), strict=True)), plain, exact)
+
+
+def test_blocks_that_were_wrapped_before_parallelize(ranks):
+    m.on_ranks(ranks, wrapped_first, "cpu")

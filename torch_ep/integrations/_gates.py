@@ -33,7 +33,7 @@ def identify(
 
     positive = sorted({float(number) for number in numbers if 0 < number < math.inf})
     settings = itertools.product([None, *positive], [1.0, *positive], [0.0, 1.0])
-    candidates = [GeGLU(), *(SwiGLU(alpha=alpha, limit=limit, up_offset=offset) for limit, alpha, offset in settings)]
+    candidates: list[SwiGLU | GeGLU] = [GeGLU(), *(SwiGLU(alpha, limit, offset) for limit, alpha, offset in settings)]
     for activation, interleaved in itertools.product(candidates, (False, True)):
         g, u = (probe[:, 0::2], probe[:, 1::2]) if interleaved else probe.chunk(2, dim=1)
         if torch.allclose(seen.double(), _evaluate(activation, g, u), rtol=1e-9, atol=1e-9):

@@ -72,14 +72,14 @@ def _inspect(module: Any) -> None:
 
 
 @torch.compiler.assume_constant_result
-def _inspect_instances(cls: type) -> bool:
+def _inspect_instances(cls: Any) -> bool:
     """For a model that is compiled before its first call. Runs while tracing, on real tensors.
 
     Dynamo can pass a class but not a module. Doing all layers at once also lets them share one graph.
     """
-    module: Any
-    for module in gc.get_referrers(cls):
-        if type(module) is cls and not hasattr(module, "_fused") and module.config._experts_implementation == _NAME:
+    instances: list[Any] = [referrer for referrer in gc.get_referrers(cls) if type(referrer) is cls]
+    for module in instances:
+        if not hasattr(module, "_fused") and module.config._experts_implementation == _NAME:
             with contextlib.suppress(ValueError):  # it is refused when it runs
                 _inspect(module)
     return True
