@@ -1,14 +1,19 @@
-"""`dispatch`, the count that sizes it, and its backward."""
+"""`dispatch`, its form for FP8 tokens, the count that sizes them, and their backward."""
 
 import torch
 from torch import Tensor
 
-from . import _checks
+from . import _checks, _quantized
 
 SCHEMA = (
     "dispatch(Tensor x, Tensor expert_ids, Tensor expert_weights, str group, int local_experts, SymInt capacity, "
     "SymInt headroom=2, int align=1, Tensor? anchor=None) "
     "-> (Tensor rows, Tensor weights, Tensor counts, Tensor offsets, Tensor origins, Tensor slots)"
+)
+FP8_SCHEMA = (
+    "_dispatch_fp8(Tensor data, Tensor scales, Tensor expert_ids, Tensor expert_weights, str group, int local_experts, "
+    "SymInt capacity, SymInt headroom, int align, Tensor? anchor) "
+    "-> (Tensor data, Tensor scales, Tensor weights, Tensor counts, Tensor offsets, Tensor origins, Tensor slots)"
 )
 # It takes all of dispatch's tensors so that a wrong one is refused before any rank is met.
 COUNT_SCHEMA = (
@@ -53,6 +58,31 @@ def fake(
         x.new_empty(capacity, dtype=torch.int32),
         x.new_empty(tokens, top_k, dtype=torch.int32),
     )
+
+
+def check_fp8(data: Tensor, scales: Tensor) -> Tensor:
+    """A stand-in for x in the other checks, which takes no memory."""
+    kind, shape = _quantized.describe("dispatch", "x", data, scales)
+    if kind != "FP8":
+        raise TypeError(f"dispatch: a quantised x must be FP8, got {kind}")
+    return scales.new_empty((), dtype=torch.bfloat16).expand(shape)
+
+
+def fake_fp8(
+    data: Tensor,
+    scales: Tensor,
+    expert_ids: Tensor,
+    expert_weights: Tensor,
+    group: str,
+    local_experts: int,
+    capacity: int,
+    headroom: int,
+    align: int,
+    anchor: Tensor | None,
+) -> tuple[Tensor, ...]:
+    like = check_fp8(data, scales)
+    rows, *rest = fake(like, expert_ids, expert_weights, group, local_experts, capacity, headroom, align)
+    return data.new_empty(rows.shape), scales.new_empty(capacity, scales.shape[1]), *rest
 
 
 def fake_count(

@@ -12,6 +12,7 @@ if _Version(_torch.__version__).release < (2, 11):
 from torch_ep import nn
 from torch_ep._api import GeGLU, Routed, SwiGLU, combine, dispatch, mega_moe, rail_barrier
 from torch_ep._group import ExpertGroup, workspace_bytes
+from torch_ep._quantized import Quantized, dequantize, quantize
 from torch_ep.backends._faults import CapacityError, Error, OutOfStepError, PeerTimeoutError, RoutingError
 from torch_ep.training._checkpoint import checkpoint_policy
 from torch_ep.training._clip import clip_grad_norm_
@@ -24,16 +25,19 @@ __all__ = [
     "GeGLU",
     "OutOfStepError",
     "PeerTimeoutError",
+    "Quantized",
     "Routed",
     "RoutingError",
     "SwiGLU",
     "checkpoint_policy",
     "clip_grad_norm_",
     "combine",
+    "dequantize",
     "dispatch",
     "mega_moe",
     "nn",
     "parallelize",
+    "quantize",
     "rail_barrier",
     "workspace_bytes",
 ]

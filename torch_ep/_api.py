@@ -11,8 +11,10 @@ import torch
 from torch import Tensor
 
 from torch_ep._group import ExpertGroup
-from torch_ep.meta._mega_moe import check_activation
-from torch_ep.ops import _combine, _dispatch, _mega_moe, _rail_barrier, _torch
+from torch_ep._quantized import Quantized, parts
+from torch_ep.meta._dispatch import check_fp8
+from torch_ep.meta._mega_moe import Options, check_activation
+from torch_ep.ops import _combine, _dispatch, _dispatch_fp8, _mega_moe, _rail_barrier, _torch
 
 # Autograd drops it before the op runs, so it can stay on the CPU. Autocast leaves float64 alone.
 with torch.inference_mode(False):
@@ -51,7 +53,7 @@ class GeGLU:
 class Routed(NamedTuple):
     """What `dispatch` brought to this rank. Padding is zero in `rows` and `weights`."""
 
-    rows: Tensor  # [N, H], ordered by expert, then source rank, token and slot
+    rows: Any  # [N, H], ordered by expert, then source rank, token and slot. A Tensor, or a Quantized if x was one
     weights: Tensor  # [N]: each row's router weight
     counts: Tensor  # [L] int64: real rows per expert
     offsets: Tensor  # [L] int32: each expert's end after padding, for `grouped_mm(offs=)`
@@ -59,7 +61,7 @@ class Routed(NamedTuple):
 
 
 def dispatch(
-    x: Tensor,
+    x: Tensor | Quantized,
     expert_ids: Tensor,
     expert_weights: Tensor,
     group: ExpertGroup,
@@ -71,14 +73,18 @@ def dispatch(
     """Sends each token to the ranks that own its experts.
 
     Args:
-        x: [T, H] tokens.
+        x: [T, H] tokens, or on every rank `quantize(x, "fp8")`, which makes the rows a `Quantized` too.
         expert_ids: [T, K] global expert ids, int32 or int64. -1 means no expert.
-        expert_weights: [T, K] router weights, float32 or x's dtype.
+        expert_weights: [T, K] router weights, float32 or x's dtype. Beside FP8 tokens, float32 or bfloat16.
         group: Every rank of it must make this call.
         capacity: N, the number of rows to return. None makes it exact, for one host sync.
         align: Each expert's rows are padded to a multiple of this.
         headroom: SMs to leave free. It never changes the result.
     """
+    fp8 = None
+    if isinstance(x, Quantized):
+        fp8 = parts("dispatch", "x", x)
+        x = check_fp8(*fp8)
     _require("dispatch", Tensor, x=x, expert_ids=expert_ids, expert_weights=expert_weights)
     _require("dispatch", ExpertGroup, group=group)
     _require_integers("dispatch", capacity=0 if capacity is None else capacity, align=align, headroom=headroom)
@@ -87,7 +93,12 @@ def dispatch(
         if x.is_meta:
             raise ValueError("dispatch: capacity must be an integer on the meta device, which has no ids to count")
         capacity = _dispatch.count(*arguments, headroom, align).item()
-    rows, weights, counts, offsets, *handle = _dispatch.dispatch(*arguments, capacity, headroom, align, _anchor(group))
+    settings = capacity, headroom, align, _anchor(group)
+    if fp8 is None:
+        rows, weights, counts, offsets, *handle = _dispatch.dispatch(*arguments, *settings)
+    else:
+        data, scales, weights, counts, offsets, *handle = _dispatch_fp8.dispatch_fp8(*fp8, *arguments[1:], *settings)
+        rows = Quantized(data.view(torch.float8_e4m3fn), scales)
     return Routed(rows, weights, counts, offsets, tuple(handle))
 
 
@@ -115,8 +126,8 @@ def mega_moe(
     x: Tensor,
     expert_ids: Tensor,
     expert_weights: Tensor,
-    gate_up: Tensor | tuple[Tensor, Tensor],
-    down: Tensor,
+    gate_up: Tensor | Quantized | tuple[Tensor, Tensor] | tuple[Quantized, Quantized],
+    down: Tensor | Quantized,
     group: ExpertGroup | None = None,
     *,
     activation: SwiGLU | GeGLU = SwiGLU(),
@@ -135,22 +146,29 @@ def mega_moe(
         expert_ids: [T, K] global expert ids, int32 or int64. -1 means no expert.
         expert_weights: [T, K] router weights, float32 or x's dtype.
         gate_up: [L, 2I, H] with the gate's rows first, or a pair `(gate, up)` of [L, I, H].
-        down: [L, H, I]. Like `gate_up`, it may be a transposed view.
+        down: [L, H, I]. Like `gate_up`, it may be a transposed view. All matrices may be `Quantized`, in one format.
         group: Every rank of it must make this call. None is one rank that owns every expert.
         activation: `SwiGLU(...)` or `GeGLU()`.
         interleaved: Whether the rows of `gate_up` alternate between gate and up.
         gate_up_bias: [L, 2I], ordered like the rows of `gate_up`.
         down_bias: [L, H].
         saved_rows: How many received rows keep their pre-activations for backward, which recomputes the rest.
-            The default is T * K. It never changes the result.
+            The default is T * K. It never changes the result. Quantised experts keep none.
         headroom: SMs to leave free. It never changes the result.
     """
-    up = None
+    up = gate_up_scales = up_scales = down_scales = None
     if isinstance(gate_up, (tuple, list)):
-        if len(gate_up) != 2:
-            raise ValueError(f"mega_moe: gate_up must be one tensor or a (gate, up) pair, got {len(gate_up)} items")
-        gate_up, up = gate_up
-        _require("mega_moe", Tensor, up=up)
+        if not isinstance(gate_up, Quantized):
+            if len(gate_up) != 2:
+                raise ValueError(f"mega_moe: gate_up must be one tensor or a (gate, up) pair, got {len(gate_up)} items")
+            gate_up, up = gate_up
+            if isinstance(up, Quantized):
+                up, up_scales = parts("mega_moe", "up", up)
+            _require("mega_moe", Tensor, up=up)
+        if isinstance(gate_up, Quantized):
+            gate_up, gate_up_scales = parts("mega_moe", "gate_up", gate_up)
+    if isinstance(down, Quantized):
+        down, down_scales = parts("mega_moe", "down", down)
     _require("mega_moe", Tensor, x=x, expert_ids=expert_ids, expert_weights=expert_weights, gate_up=gate_up, down=down)
     _require_integers("mega_moe", headroom=headroom)
     _require("mega_moe", bool, interleaved=interleaved)
@@ -173,6 +191,8 @@ def mega_moe(
     else:
         raise TypeError(f"mega_moe: activation must be torch_ep.SwiGLU(...) or torch_ep.GeGLU(), got {activation!r}")
     options = up, gate_up_bias, down_bias, interleaved, *settings
+    if gate_up_scales is not None or up_scales is not None or down_scales is not None:
+        options = *Options(*options)[:-3], gate_up_scales, up_scales, down_scales
     y, _ = _mega_moe.mega_moe(
         x, expert_ids, expert_weights, gate_up, down, name, headroom, saved_rows, anchor, *options
     )

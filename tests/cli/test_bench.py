@@ -83,6 +83,29 @@ def test_shapes_select_rows_and_decode_has_a_floor(tiny, capsys):
     assert row["speed-up"] == row["stock compiled ms"] / row["torch_ep ms"]
 
 
+@pytest.mark.parametrize("sections", [["quantized"], ["forward", "quantized"]])
+def test_quantized_has_a_floor_of_its_own_bytes_and_one_baseline(tiny, capsys, monkeypatch, sections):
+    monkeypatch.setitem(SHAPES, "qwen3-30b-decode", Shape(32, 64, 32, 8, 2))
+    compiles = []
+    monkeypatch.setattr(one_rank, "compiled_stock_moe", lambda: compiles.append(None) or stock_moe)
+    status, report = bench(capsys, "--only", *sections, "--shapes", "qwen3-30b-decode")
+    fp8, mxfp4 = report["sections"]["quantized"]
+    assert (status, len(compiles), fp8["format"], mxfp4["format"]) == (0, 1, "fp8", "mxfp4")
+    values = 3 * 64 * 32
+    assert fp8["floor ms"] == pytest.approx(8 * (values + 2 * 4) / PretendCard.bytes_read_per_ms)
+    assert mxfp4["floor ms"] == pytest.approx(8 * (values / 2 + values / 32) / PretendCard.bytes_read_per_ms)
+    assert (fp8["speed-up"], mxfp4["speed-up"]) == (3.0, 1.5)
+
+
+def test_a_wrong_quantized_result_is_not_timed(tiny, capsys, monkeypatch):
+    monkeypatch.setitem(SHAPES, "mixtral", Shape(32, 64, 32, 8, 2))
+    right = torch_ep.mega_moe
+    monkeypatch.setattr(torch_ep, "mega_moe", lambda *layer, headroom: 1.05 * right(*layer))
+    status, report = bench(capsys, "--only", "quantized", "--shapes", "mixtral")
+    assert (status, report["sections"]["quantized"]) == (1, [])
+    assert "fp8: the output is off by" in report["errors"]["quantized mixtral"]
+
+
 def test_a_wrong_result_is_not_timed_and_the_rest_still_runs(tiny, capsys, monkeypatch):
     monkeypatch.setattr(torch_ep, "mega_moe", lambda *layer, headroom: 1.05 * stock_moe(*layer))
     status, report = bench(capsys, "--only", "forward", "copies", "--shapes", "mixtral")

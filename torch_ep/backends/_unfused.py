@@ -5,23 +5,40 @@ H hidden, I intermediate, L experts per rank, N rows. Faults get the name of wha
 
 import itertools
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from torch_ep.backends import _formats
 from torch_ep.backends._contract import Activation, Backend, Dispatched, Experts, Gradients, Needs
 
 _Spans = list[tuple[int, slice]]  # each expert that has rows, and those rows
+
+
+class _Matrices(NamedTuple):
+    """A matrix per expert. Quantised ones are expanded one at a time."""
+
+    data: Tensor
+    scales: Tensor | None
+    transposed: bool = False
+
+    def of(self, expert: int, dtype: torch.dtype) -> Tensor:
+        matrix = self.data[expert]
+        if self.scales is not None:
+            matrix = _formats.matrix(matrix, self.scales[expert], dtype)
+        return matrix.T if self.transposed else matrix
 
 
 def mega_moe(
     backend: Backend, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts, saved_rows: int, headroom: int
 ) -> tuple[Tensor, Tensor]:
     routed, spans = _dispatch(backend, x, ids, weights, headroom)
-    pre = _project(routed.rows, experts, spans)
-    hidden = _activate(*_halves(_widen(pre), experts), experts.activation).to(x.dtype)
-    rows = _linear(hidden, experts.down, experts.down_bias, spans, torch.empty_like(routed.rows))
-    y = backend.combine(rows, routed.weights, routed.handle, headroom)
+    pre = _project(_operand(routed.rows, experts, x.dtype), experts, spans).to(x.dtype)
+    hidden = _operand(_activate(*_halves(_widen(pre), experts), experts.activation), experts, x.dtype)
+    down = _Matrices(experts.down, experts.down_scales)
+    rows = _linear(hidden, down, experts.down_bias, spans, hidden.new_empty(routed.rows.shape))
+    y = backend.combine(rows.to(x.dtype), routed.weights, routed.handle, headroom)
 
     saved = pre.new_zeros(saved_rows, pre.shape[1])
     saved[: len(pre)] = pre[:saved_rows]
@@ -52,7 +69,8 @@ def mega_moe_backward(
     hidden = _activate(gate, up, experts.activation)
 
     # Peers may need the gradients of their tokens and router weights, whatever this rank needs.
-    d_hidden = _widen(_linear(d_out, experts.down.mT, None, spans, pre.new_empty(hidden.shape)))
+    down = _Matrices(experts.down, experts.down_scales, transposed=True)
+    d_hidden = _widen(_linear(d_out, down, None, spans, pre.new_empty(hidden.shape)))
     d_weights = (d_hidden * hidden).sum(1)
     if experts.down_bias is not None:
         for expert, rows in spans:
@@ -94,40 +112,50 @@ def _widen(values: Tensor) -> Tensor:
     return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
+def _operand(values: Tensor, experts: Experts, dtype: torch.dtype) -> Tensor:
+    """Rows as a forward GEMM takes them. FP8 values times their scales need float32."""
+    if experts.down.dtype != torch.float8_e4m3fn:
+        return values.to(dtype)
+    return _formats.from_fp8(*_formats.to_fp8(values, False), False, torch.promote_types(dtype, torch.float32))
+
+
 def _halves(pre: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
     """Views of the gate's columns and up's."""
     half = pre.shape[1] // 2
     return (pre[:, 0::2], pre[:, 1::2]) if experts.interleaved else (pre[:, :half], pre[:, half:])
 
 
-def _linear(inputs: Tensor, matrices: Tensor, biases: Tensor | None, spans: _Spans, out: Tensor) -> Tensor:
+def _linear(inputs: Tensor, matrices: _Matrices, biases: Tensor | None, spans: _Spans, out: Tensor) -> Tensor:
     """Each expert's rows of `inputs` times the transpose of its matrix, plus its bias."""
     for expert, rows in spans:
+        matrix = matrices.of(expert, inputs.dtype)
         if biases is None:
-            torch.mm(inputs[rows], matrices[expert].T, out=out[rows])
+            torch.mm(inputs[rows], matrix.T, out=out[rows])
         else:
-            torch.addmm(biases[expert].to(out.dtype), inputs[rows], matrices[expert].T, out=out[rows])
+            torch.addmm(biases[expert].to(out.dtype), inputs[rows], matrix.T, out=out[rows])
     return out
 
 
 def _project(rows: Tensor, experts: Experts, spans: _Spans) -> Tensor:
     """The pre-activations, [N, 2I]."""
-    pre = rows.new_empty(len(rows), 2 * experts.down.shape[2])
+    first, width = _Matrices(experts.gate_up, experts.gate_up_scales), experts.gate_up.shape[1]
     if experts.up is None:
-        return _linear(rows, experts.gate_up, experts.gate_up_bias, spans, pre)
+        return _linear(rows, first, experts.gate_up_bias, spans, rows.new_empty(len(rows), width))
+    pre, up = rows.new_empty(len(rows), 2 * width), _Matrices(experts.up, experts.up_scales)
     biases = (None, None) if experts.gate_up_bias is None else _halves(experts.gate_up_bias, experts)
-    for matrices, bias, half in zip((experts.gate_up, experts.up), biases, _halves(pre, experts), strict=True):
+    for matrices, bias, half in zip((first, up), biases, _halves(pre, experts), strict=True):
         half.copy_(_linear(rows, matrices, bias, spans, half.new_empty(half.shape)))
     return pre
 
 
 def _project_backward(d_pre: Tensor, experts: Experts, spans: _Spans, out: Tensor) -> Tensor:
+    first = _Matrices(experts.gate_up, experts.gate_up_scales, transposed=True)
     if experts.up is None:
-        return _linear(d_pre, experts.gate_up.mT, None, spans, out)
+        return _linear(d_pre, first, None, spans, out)
     d_gate, d_up = _halves(d_pre, experts)
-    _linear(d_gate, experts.gate_up.mT, None, spans, out)
+    _linear(d_gate, first, None, spans, out)
     for expert, rows in spans:
-        out[rows].addmm_(d_up[rows], experts.up[expert])
+        out[rows].addmm_(d_up[rows], _Matrices(experts.up, experts.up_scales).of(expert, out.dtype))
     return out
 
 

@@ -5,10 +5,12 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from torch_ep._quantized import Quantized, dequantize, quantize
 from torch_ep.cli._layers import GRADIENTS, Layer, train, trainable
 from torch_ep.testing import reference_moe
 
 ERROR_MULTIPLE = 2.0
+FP8_ERROR_MULTIPLE = 1.2
 
 
 def stock_moe(x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
@@ -49,6 +51,32 @@ class Yardstick:
         names = ["output", *(f"gradient of {name}" for name in GRADIENTS)][: len(self._exact)]
         for name, result, exact, stock in zip(names, results, self._exact, self._stock_errors, strict=True):
             check_error(f"{who}: the {name}", relative_error(result, exact), stock)
+
+
+def check_quantized(
+    who: str, y: Tensor, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Quantized, down: Quantized
+) -> None:
+    """Accepts a `y` that is about as close to float64 as rounding x and the activations to FP8 allows."""
+
+    def rounded(rows: Tensor) -> Tensor:
+        return dequantize(quantize(rows, "fp8"), torch.float64)
+
+    exact, emulated = (torch.zeros_like(x, dtype=torch.float64) for _ in range(2))
+    for expert in ids.unique().tolist():
+        tokens, slots = torch.where(ids == expert)
+        first, second = (
+            dequantize(Quantized(data[expert : expert + 1], scales[expert : expert + 1]), torch.float64)[0]
+            for data, scales in (gate_up, down)
+        )
+        for total, operand in ((exact, Tensor.double), (emulated, rounded)):
+            gate, up = (operand(x[tokens]) @ first.T).chunk(2, dim=1)
+            rows = operand(torch.nn.functional.silu(gate) * up) @ second.T
+            total.index_add_(0, tokens, rows * weights[tokens, slots, None])
+    error, allowed = relative_error(y, exact), relative_error(emulated, exact)
+    if not error <= FP8_ERROR_MULTIPLE * allowed:  # Written so that NaN fails.
+        raise WrongResultError(
+            f"{who}: the output is off by {error:.2e} from float64, and an emulation's by {allowed:.2e}"
+        )
 
 
 def relative_error(result: Tensor, exact: Tensor) -> float:

@@ -47,21 +47,25 @@ def define(
         _torch.hide_from_dynamo(kernel)
     _library.impl(name, run, "CompositeExplicitAutograd")
     _library.impl(name, autograd, "Autograd", with_keyset=True)
+    scales_at = {at for at, argument in enumerate(op._schema.arguments) if argument.name.endswith("_scales")}
     for device_type in ("cpu", "cuda"):
         key = f"Autocast{device_type.upper()}"
-        _library.impl(name, partial(_autocast, op, key, device_type, weights_at), key)
+        _library.impl(name, partial(_autocast, op, key, device_type, weights_at, scales_at), key)
     torch.library.register_fake(op, fake, lib=_library)
     _torch.keep_in_order(_library, op)
     return op
 
 
-def _autocast(op: _torch.Op, key: str, device_type: str, weights_at: int | None, *args: Any) -> Any:
-    """Casts tokens, rows and experts down and router weights up. Either way, a back end runs with autocast off."""
+def _autocast(
+    op: _torch.Op, key: str, device_type: str, weights_at: int | None, scales_at: set[int], *args: Any
+) -> Any:
+    """Casts tokens, rows and experts down and router weights up, but no scales. Back ends run with autocast off."""
     if weights_at is not None:
         low = torch.get_autocast_dtype(device_type)
         args = tuple(
             arg.to(torch.float32 if position == weights_at and arg.dtype != low else low)
             if isinstance(arg, Tensor)
+            and position not in scales_at
             and arg.device.type == device_type
             and arg.dtype in (torch.float32, torch.bfloat16, torch.float16)
             else arg

@@ -6,15 +6,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_ep.backends import _formats
 from torch_ep.backends._contract import Activation, Experts, Needs
 from torch_ep.meta import _mega_moe as meta
+from torch_ep.meta._quantized import refuse_gradient
 from torch_ep.ops import _groups, _library, _torch
 
 
 def _experts(gate_up: Tensor, down: Tensor, options: meta.Options) -> Experts:
-    up, gate_up_bias, down_bias, interleaved, name, alpha, limit, up_offset = options
+    up, gate_up_bias, down_bias, interleaved, name, alpha, limit, up_offset, gate_up_scales, up_scales, down_scales = (
+        options
+    )
     activation = Activation(name == "geglu", alpha, math.inf if limit is None else limit, up_offset)
-    return Experts(gate_up, up, down, gate_up_bias, down_bias, interleaved, activation)
+    if gate_up_scales is not None and down_scales is not None:
+        gate_up, gate_up_scales = _formats.canonical(gate_up, gate_up_scales)
+        down, down_scales = _formats.canonical(down, down_scales)
+        if up is not None and up_scales is not None:
+            up, up_scales = _formats.canonical(up, up_scales)
+    return Experts(
+        gate_up, up, down, gate_up_bias, down_bias, interleaved, activation, gate_up_scales, up_scales, down_scales
+    )
 
 
 def _run(
@@ -35,7 +46,8 @@ def _run(
         backend = _groups.backend(None, "mega_moe", x)
     else:
         backend = _library.fitting_backend("mega_moe", group, x, hidden, top_k, local)
-    return backend.mega_moe(x, expert_ids, expert_weights, _experts(gate_up, down, options), saved_rows or 0, headroom)
+    experts = _experts(gate_up, down, options)
+    return backend.mega_moe(x, expert_ids, expert_weights, experts, meta.rows_to_save(saved_rows, options), headroom)
 
 
 def _run_backward(
@@ -75,6 +87,9 @@ class _MegaMoE(torch.autograd.Function):
         inputs = x, expert_ids, expert_weights, gate_up, down
         options = meta.Options(*rest)
         up, gate_up_bias, down_bias = options[:3]
+        if options.down_scales is not None:
+            refuse_gradient("mega_moe", "gate_up", gate_up, up, options.gate_up_scales, options.up_scales)
+            refuse_gradient("mega_moe", "down", down, options.down_scales)
         ctx.needs = Needs(
             x.requires_grad,
             expert_weights.requires_grad,
@@ -86,8 +101,8 @@ class _MegaMoE(torch.autograd.Function):
         if saved_rows is None and any(ctx.needs):
             saved_rows = expert_ids.numel()
         y, saved = _torch.below_autograd(mega_moe, keys, *inputs, group, headroom, saved_rows, None, *rest)
-        ctx.save_for_backward(saved, *inputs, up, gate_up_bias, down_bias)
-        ctx.group, ctx.headroom, ctx.settings = group, headroom, options[3:]
+        ctx.save_for_backward(saved, *inputs, *options[:3], *options[-3:])
+        ctx.group, ctx.headroom, ctx.settings = group, headroom, options[3:-3]
         ctx.mark_non_differentiable(saved)
         ctx.set_materialize_grads(False)  # or backward would fill a second `saved` with zeros
         return y, saved
@@ -95,15 +110,15 @@ class _MegaMoE(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
         _library.refuse_second_derivative("mega_moe")
-        saved, *inputs, up, gate_up_bias, down_bias = ctx.saved_tensors
+        saved, *inputs, up, gate_up_bias, down_bias, gate_up_scales, up_scales, down_scales = ctx.saved_tensors
         if grad is None:  # the peers still expect this rank
             grad = torch.zeros_like(inputs[0])
-        options = up, gate_up_bias, down_bias, *ctx.settings
+        options = up, gate_up_bias, down_bias, *ctx.settings, gate_up_scales, up_scales, down_scales
         x, weights, gate_up, down, *biases = mega_moe_backward(
             grad, saved, ctx.needs, *inputs, ctx.group, ctx.headroom, *options
         )
         gate_up, up = (gate_up, None) if up is None or gate_up is None else gate_up.chunk(2, 1)
-        return None, x, None, weights, gate_up, down, *[None] * 4, up, *biases, *[None] * len(ctx.settings)
+        return None, x, None, weights, gate_up, down, *[None] * 4, up, *biases, *[None] * len(options[3:])
 
 
 mega_moe: _torch.Op = _library.define(meta.SCHEMA, _run, meta.fake, _MegaMoE, weights_at=2)

@@ -43,6 +43,11 @@ def is_exporting() -> bool:
     return torch.compiler._is_exporting_flag
 
 
+def name_for_export(named_tuple: type, name: str) -> None:
+    """Lets a saved program take and return it."""
+    torch.utils._pytree._register_namedtuple(named_tuple, serialized_type_name=name)
+
+
 def hide_from_dynamo(kernel: Callable[..., Any]) -> None:
     """After a graph break an op may run eagerly, and Dynamo would then compile the back end. Costs nothing per call."""
     frames = torch._C._dynamo.eval_frame

@@ -28,6 +28,7 @@ TRAINING_SHAPES = tuple(name for name in SHAPES if not name.endswith("decode"))
 TWO_SHAPES = ("deepseek-v3/8", "qwen3-30b")
 SECTIONS = {
     "forward": Section(one_rank.forward, "One rank; torch_ep and stock compiled from CUDA graphs", tuple(SHAPES)),
+    "quantized": Section(one_rank.quantized, "Forward with FP8 and MXFP4 experts, beside bfloat16", tuple(SHAPES)),
     "training": Section(one_rank.training, "Forward + backward on one rank; MiB kept, without x", TRAINING_SHAPES),
     "routing": Section(one_rank.routing, "Forward on one rank, with a trained model's routing and shape"),
     "ranks": Section(several_ranks.ranks, "8 ranks phase by phase, and one rank with all their work", TWO_SHAPES),
@@ -61,6 +62,7 @@ def main(args: argparse.Namespace) -> int:
     if card and args.json != "-":
         print(f"{card.name}, {card.sms} SMs, torch {torch.__version__}, bfloat16, headroom 0\n")
 
+    one_rank.stock_ms.clear()
     _save(report, args.json)
     for name, section in sections.items():
         rows = report["sections"][name] = []

@@ -10,7 +10,11 @@ import torch_ep
 from torch_ep.cli._card import Card
 from torch_ep.cli._layers import GRANITE, SHAPES, Layer, random_layer, real_routing, train, trainable
 from torch_ep.cli._output import Row
-from torch_ep.cli._stock import Yardstick, compiled_stock_moe, stock_moe
+from torch_ep.cli._stock import Yardstick, check_quantized, compiled_stock_moe, stock_moe
+
+CHECKED_TOKENS = 256
+
+stock_ms: dict[str, float] = {}  # by shape: stock compiled's forward in this run
 
 
 def fused_moe(x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
@@ -20,12 +24,31 @@ def fused_moe(x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Te
 def forward(card: Card, name: str) -> Iterator[Row]:
     layer = random_layer(SHAPES[name], card.device)
     ms = _race_forward(card, layer, compiled_stock_moe())
-    row: Row = {"shape": name, **_columns(ms, layer, passes=1)}
-    if name.endswith("decode"):
-        chosen = layer.ids.unique().numel() * (layer.gate_up[0].nbytes + layer.down[0].nbytes)
-        row["floor ms"] = floor = chosen / card.bytes_read_per_ms
-        row["% of floor"] = 100 * floor / ms["torch_ep"]
-    yield row
+    stock_ms[name] = ms["stock compiled"]
+    floor = _floor(card, name, ms["torch_ep"], layer.ids, layer.gate_up, layer.down)
+    yield {"shape": name, **_columns(ms, layer, passes=1), **floor}
+
+
+def quantized(card: Card, name: str) -> Iterator[Row]:
+    layer = random_layer(SHAPES[name], card.device)
+    tokens = layer.x, layer.ids, layer.weights
+    # Every token is computed, and a sample from all over the batch is judged.
+    sample = slice(None, None, max(1, len(layer.x) // CHECKED_TOKENS))
+    graphs, experts = {}, {}
+    for kind in ("fp8", "mxfp4"):
+        experts[kind] = gate_up, down = torch_ep.quantize(layer.gate_up, kind), torch_ep.quantize(layer.down, kind)
+        graphs[kind] = card.graph(partial(torch_ep.mega_moe, *tokens, gate_up, down, headroom=0))
+        check_quantized(
+            kind, graphs[kind]()[sample], layer.x[sample], layer.ids[sample], layer.weights[sample], gate_up, down
+        )
+    if name not in stock_ms:
+        graphs["stock compiled"] = card.graph(partial(compiled_stock_moe(), *layer))
+        Yardstick(layer).check("stock compiled", graphs["stock compiled"]())
+    ms = card.race(graphs)
+    stock = stock_ms[name] if name in stock_ms else ms["stock compiled"]
+    for label, (gate_up, down) in experts.items():
+        columns = _columns({"stock compiled": stock, "torch_ep": ms[label]}, layer, passes=1)
+        yield {"shape": name, "format": label, **columns, **_floor(card, name, ms[label], layer.ids, *gate_up, *down)}
 
 
 def routing(card: Card) -> Iterator[Row]:
@@ -86,6 +109,14 @@ def _race_forward(card: Card, layer: Layer, compiled: Callable[..., Tensor]) -> 
     for who, replay in graphs.items():
         yardstick.check(who, replay())
     return card.race({"bare bmm": _bare_bmm(layer), "stock eager": partial(stock_moe, *layer), **graphs})
+
+
+def _floor(card: Card, name: str, ms: float, ids: Tensor, *experts: Tensor) -> Row:
+    """For a decode shape, the time to read the chosen experts' share of these tensors."""
+    if not name.endswith("decode"):
+        return {}
+    floor = ids.unique().numel() * sum(tensor[0].nbytes for tensor in experts) / card.bytes_read_per_ms
+    return {"floor ms": floor, "% of floor": 100 * floor / ms}
 
 
 def _bare_bmm(layer: Layer) -> Callable[[], object]:
