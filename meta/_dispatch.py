@@ -10,10 +10,11 @@ SCHEMA = (
     "SymInt headroom=2, int align=1, Tensor? anchor=None) "
     "-> (Tensor rows, Tensor weights, Tensor counts, Tensor offsets, Tensor origins, Tensor slots)"
 )
+# `scales` comes out first because opcheck sums the outputs in the dtype of the first.
 FP8_SCHEMA = (
     "_dispatch_fp8(Tensor data, Tensor scales, Tensor expert_ids, Tensor expert_weights, str group, int local_experts, "
     "SymInt capacity, SymInt headroom, int align, Tensor? anchor) "
-    "-> (Tensor data, Tensor scales, Tensor weights, Tensor counts, Tensor offsets, Tensor origins, Tensor slots)"
+    "-> (Tensor scales, Tensor data, Tensor weights, Tensor counts, Tensor offsets, Tensor origins, Tensor slots)"
 )
 # It takes all of dispatch's tensors so that a wrong one is refused before any rank is met.
 COUNT_SCHEMA = (
@@ -60,12 +61,17 @@ def fake(
     )
 
 
-def check_fp8(data: Tensor, scales: Tensor) -> Tensor:
+def carrier(weights: torch.dtype) -> torch.dtype:
+    """The 16-bit dtype that FP8 tokens travel as: one that their router weights may go with."""
+    return torch.float16 if weights == torch.float16 else torch.bfloat16
+
+
+def check_fp8(data: Tensor, scales: Tensor, expert_weights: Tensor) -> Tensor:
     """A stand-in for x in the other checks, which takes no memory."""
     kind, shape = _quantized.describe("dispatch", "x", data, scales)
     if kind != "FP8":
         raise TypeError(f"dispatch: a quantised x must be FP8, got {kind}")
-    return scales.new_empty((), dtype=torch.bfloat16).expand(shape)
+    return scales.new_empty((), dtype=carrier(expert_weights.dtype)).expand(shape)
 
 
 def fake_fp8(
@@ -80,9 +86,9 @@ def fake_fp8(
     align: int,
     anchor: Tensor | None,
 ) -> tuple[Tensor, ...]:
-    like = check_fp8(data, scales)
+    like = check_fp8(data, scales, expert_weights)
     rows, *rest = fake(like, expert_ids, expert_weights, group, local_experts, capacity, headroom, align)
-    return data.new_empty(rows.shape), scales.new_empty(capacity, scales.shape[1]), *rest
+    return scales.new_empty(capacity, scales.shape[1]), data.new_empty(rows.shape), *rest
 
 
 def fake_count(

@@ -75,17 +75,19 @@ def dispatch(
     Args:
         x: [T, H] tokens, or on every rank `quantize(x, "fp8")`, which makes the rows a `Quantized` too.
         expert_ids: [T, K] global expert ids, int32 or int64. -1 means no expert.
-        expert_weights: [T, K] router weights, float32 or x's dtype. Beside FP8 tokens, float32 or bfloat16.
+        expert_weights: [T, K] router weights, float32 or x's dtype. Beside FP8 tokens, either 16-bit dtype.
         group: Every rank of it must make this call.
         capacity: N, the number of rows to return. None makes it exact, for one host sync.
         align: Each expert's rows are padded to a multiple of this.
         headroom: SMs to leave free. It never changes the result.
     """
+    _require("dispatch", Tensor, expert_ids=expert_ids, expert_weights=expert_weights)
     fp8 = None
     if isinstance(x, Quantized):
         fp8 = parts("dispatch", "x", x)
-        x = check_fp8(*fp8)
-    _require("dispatch", Tensor, x=x, expert_ids=expert_ids, expert_weights=expert_weights)
+        x = check_fp8(*fp8, expert_weights)
+    elif not isinstance(x, Tensor):
+        raise TypeError(f"dispatch: x must be of type Tensor or Quantized, got {type(x).__name__}")
     _require("dispatch", ExpertGroup, group=group)
     _require_integers("dispatch", capacity=0 if capacity is None else capacity, align=align, headroom=headroom)
     arguments = x, expert_ids, expert_weights, group.name, group._config.local_experts
@@ -97,7 +99,7 @@ def dispatch(
     if fp8 is None:
         rows, weights, counts, offsets, *handle = _dispatch.dispatch(*arguments, *settings)
     else:
-        data, scales, weights, counts, offsets, *handle = _dispatch_fp8.dispatch_fp8(*fp8, *arguments[1:], *settings)
+        scales, data, weights, counts, offsets, *handle = _dispatch_fp8.dispatch_fp8(*fp8, *arguments[1:], *settings)
         rows = Quantized(data.view(torch.float8_e4m3fn), scales)
     return Routed(rows, weights, counts, offsets, tuple(handle))
 

@@ -43,22 +43,23 @@ def test_it_is_the_dispatch_of_the_values(on, hidden, options):
         _kit.assert_same_bits(fp8, plain)
 
 
-def _echo(rank, setup, problem, data, scales):
+def _echo(rank, setup, problem, data, scales, dtype):
     x = torch_ep.Quantized(data.to(setup.device).view(torch.float8_e4m3fn), scales.to(setup.device).view(torch.float32))
     ids = torch.full((len(data), 1), (rank + 1) % setup.size, device=setup.device)
     with setup.group(problem) as group, torch.no_grad():
-        rows = torch_ep.dispatch(x, ids, ids.float(), group).rows
+        rows = torch_ep.dispatch(x, ids, ids.to(dtype), group).rows
         group.check()
     return rows.data.view(torch.uint8).cpu(), rows.scales.view(torch.int32).cpu()
 
 
 @over(EVERY_SIZE)
-def test_every_bit_pattern_arrives(on):
-    """Pairs of bytes travel as 16-bit floats, and some of those are signalling NaNs."""
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_every_bit_pattern_arrives(on, dtype):
+    """Pairs of bytes travel in the router weights' 16-bit dtype, and some of those are signalling NaNs."""
     data = torch.arange(-(2**15), 2**15).short().view(torch.uint8).view(-1, 512)
     scales = torch.randint(-(2**31), 2**31, (len(data), 4), generator=torch.Generator().manual_seed(0)).int()
     problem = _kit.make(on, [len(data)] * on.size, experts=on.size, top_k=1, hidden=512, inner=8)
-    for got_data, got_scales in on(_echo, problem, data, scales):
+    for got_data, got_scales in on(_echo, problem, data, scales, dtype):
         assert torch.equal(got_data, data)
         assert torch.equal(got_scales, scales)
 

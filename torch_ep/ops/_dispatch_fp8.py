@@ -9,7 +9,6 @@ from torch_ep.meta import _dispatch as meta
 from torch_ep.meta._quantized import refuse_gradient
 from torch_ep.ops import _dispatch, _library, _torch
 
-_CARRIER = torch.bfloat16
 _UNIT = 8  # rows are multiples of this many elements
 
 
@@ -25,7 +24,7 @@ def _run(
     align: int,
     anchor: Tensor | None,
 ) -> tuple[Tensor, ...]:
-    like = meta.check_fp8(data, scales)
+    like = meta.check_fp8(data, scales, expert_weights)
     tokens, hidden, top_k = meta.check(like, expert_ids, expert_weights, local_experts, capacity, headroom, align)
     backend = _library.fitting_backend("dispatch", group, like, hidden, top_k, local_experts)
     words = hidden // 4  # Copies of four bytes are faster than copies of one.
@@ -34,13 +33,13 @@ def _run(
         [data.view(torch.uint8), _bytes(scales), data.new_zeros(tokens, -4 * used % (2 * _UNIT), dtype=torch.uint8)], 1
     )
     rows, *outputs, handle = backend.dispatch(
-        packed.view(_CARRIER), expert_ids, expert_weights, capacity, align, headroom
+        packed.view(like.dtype), expert_ids, expert_weights, capacity, align, headroom
     )
     rows = rows.view(torch.int32)
     row_data, row_scales = data.new_empty(capacity, hidden), scales.new_empty(capacity, scales.shape[1])
     row_data.view(torch.int32).copy_(rows[:, :words])
     row_scales.view(torch.int32).copy_(rows[:, words:used])
-    return (row_data, row_scales, *outputs, *handle)
+    return (row_scales, row_data, *outputs, *handle)
 
 
 def _bytes(scales: Tensor) -> Tensor:
@@ -60,12 +59,12 @@ class _DispatchFp8(torch.autograd.Function):
         return outputs
 
     @staticmethod
-    def backward(ctx: Any, _data: None, _scales: None, weights: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, _scales: None, _data: None, weights: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
         _library.refuse_second_derivative("dispatch")
         origins, _slots = handle = ctx.saved_tensors
         if weights is None:  # the peers still expect this rank
             weights = torch.zeros_like(origins, dtype=ctx.dtype)
-        narrowest = weights.new_zeros(weights.shape[0], _UNIT, dtype=_CARRIER)
+        narrowest = weights.new_zeros(weights.shape[0], _UNIT, dtype=meta.carrier(ctx.dtype))
         _, expert_weights = _dispatch.dispatch_backward(narrowest, weights, handle, ctx.group, ctx.headroom)
         return None, None, None, None, expert_weights, *[None] * 6
 
