@@ -1,36 +1,22 @@
-// The only kernel that waits on peers. It is one small block, so it starves nobody, and it owns their deadlines.
-#include "comm/context.cuh"
-#include "comm/flag_barrier.cuh"
+// The only kernel that waits on the domain's peers. It is one small block, so it starves nobody, and owns the
+// deadlines.
+#include "comm/peer_flags.cuh"
 
 namespace ep {
 
-struct PeerMemory {
-  const Context& context;
-  Region flags;
-  const u32* own;
-  i64 deadline;
+// A peer that waits for its rail is not the one to blame. It gets this many more timeouts to say who is.
+constexpr int kReprieves = 4;
 
-  // Release: what earlier kernels of this rank wrote, here or on a peer, is visible before the flag is.
-  EP_INLINE void put(int peer, int word, u32 value) const {
-    store_release_system(on_rank<u32>(context, peer, flags) + word, value);
-  }
-
-  // Acquire: later kernels of this rank see what the peer wrote before its flag.
-  EP_INLINE u32 load(int word) const { return load_acquire_system(own + word); }
-
-  // Another thread's fault ends the wait too.
-  EP_INLINE bool expired() const { return faulted(context) || nanoseconds() > deadline; }
-};
-
-EP_INLINE void report(const Context& context, const BarrierParams& p, int peer, u32 round, Sighting sighting) {
-  if (sighting.state == Peer::kAlarmed) {
-    // The alarm was released after its sender's record, so every rank gives the same cause.
-    record_fault(context, *on_rank<const FaultRecord>(context, sighting.word, p.status));
-  } else {
-    const FaultKind kind = sighting.state == Peer::kWaiting ? kTimeout : kOutOfStep;
-    const i64 timeout_ms = p.timeout_ns / 1000000;
-    const int rank = context.first_rank + peer, reporter = context.first_rank + context.rank;
-    record_fault(context, {0, timeout_ms, rank, reporter, context.op, round & kRoundMask, sighting.word, kind});
+EP_INLINE Sighting wait_for(const BarrierParams& p, const FlagBarrier<PeerMemory>& barrier, int peer, u32 round) {
+  const Context& context = barrier.transport.context;
+  for (int reprieves = 0;; ++reprieves) {
+    const Sighting sighting = barrier.wait(peer, round);
+    if (sighting.state != Peer::kWaiting || reprieves == kReprieves || faulted(context)) return sighting;
+    // A peer sends its alarm before it clears this word, so one more look will find it.
+    if (!load_acquire_system(on_rail_word(on_rank<FaultRecord>(context, peer, p.status)))) {
+      return barrier.poll(peer, round);
+    }
+    barrier.transport.deadline += p.timeout_ns;
   }
 }
 
@@ -51,16 +37,19 @@ extern "C" __global__ void __launch_bounds__(kBarrierThreads)
     if (threadIdx.x == 0) rounds[1] = received;
     bool failed = false;
     for (int peer = threadIdx.x; peer < context.ranks; peer += blockDim.x) {
-      const Sighting sighting = barrier.wait(peer, received);
+      const Sighting sighting = wait_for(p, barrier, peer, received);
       if (sighting.state == Peer::kArrived) continue;
-      report(context, p, peer, received, sighting);
+      if (sighting.state == Peer::kAlarmed) {
+        // The alarm was released after its sender's record, so every rank gives the same cause.
+        record_fault(context, *on_rank<const FaultRecord>(context, sighting.word, p.status));
+      } else {
+        record_sighting(context, context.first_rank + peer, p.tag, received, sighting, p.timeout_ns);
+      }
       failed = true;
     }
     if (!__syncthreads_or(failed)) return;
   }
-  for (int peer = threadIdx.x; peer < context.ranks; peer += blockDim.x) {
-    if (peer != context.rank) barrier.alarm(peer);
-  }
+  alarm_domain(context, p.flags);
 }
 
 }  // namespace ep

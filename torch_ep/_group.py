@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from torch_ep import _members, _settings
-from torch_ep.backends import collective, cuda
+from torch_ep.backends import collective, cuda, rails
 from torch_ep.backends._faults import Fault
 from torch_ep.ops import _groups
 
@@ -83,14 +83,22 @@ class ExpertGroup:
         self._scope = scope
 
         kernels = reason = None
+        has_rails = ranks_per_domain < self.world_size
         if backend != "collective" and device.type == "cuda":
             reason = next(filter(None, members.gather(cuda.unavailable(config, device))), None)
-            if reason is None:
+            if reason is None and has_rails:
+                peers = collective.connect(config, members, members.network(), f"{keys[0]}/rails")
+                kernels = rails.around_kernels(
+                    config, members.in_domains(ranks_per_domain), device, peers, self.expert_load
+                )
+            elif reason is None:
                 kernels = cuda.create(config, members, device, self.expert_load)
         if backend == "cuda" and kernels is None:
             reason = reason or f"the device is {device}"
             raise ValueError(f'backend="cuda" was asked for, but the kernels cannot serve: {reason}')
-        fallback = collective.create(config, members, members.network(), keys[0], self.expert_load)
+        peers = collective.connect(config, members, members.network(), keys[0])
+        serve = rails.around_collectives if has_rails else collective.Collective
+        fallback = serve(config, self.rank, peers, self.expert_load)
         scope.named[self.name] = _groups.Entry(
             self.name, config, device, kernels, fallback, reason, backend == "cuda", on_fault == "defer"
         )
@@ -163,7 +171,7 @@ def workspace_bytes(
     config = _settings.make_config(
         world_size, ranks_per_domain, num_experts, top_k, hidden, max_tokens, _DEFAULT_TIMEOUT
     )
-    return cuda.workspace_bytes(config)
+    return (rails if ranks_per_domain < world_size else cuda).workspace_bytes(config)
 
 
 def _resolve(device: torch.device | str | int | None) -> torch.device:

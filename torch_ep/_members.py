@@ -1,14 +1,17 @@
 """The ranks of a group as its hosts see them: processes, or one rank alone. `testing` adds threads."""
 
+import copy
 import pickle
 import threading
+import uuid
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import _SymmetricMemory
+from torch._C._distributed_c10d import _register_process_group, _SymmetricMemory, _unregister_process_group
+from torch.distributed.distributed_c10d import GroupName
 
 from torch_ep.backends.collective import Network
 
@@ -29,6 +32,10 @@ class Alone:
         memory = torch.empty(nbytes, dtype=torch.uint8, device=device)
         return memory, [memory.data_ptr()]
 
+    def in_domains(self, ranks_per_domain: int) -> "Alone":
+        """The same ranks, of which `share` need only reach this rank's domain. The others' addresses may be 0."""
+        return self
+
     def meet(self, timeout: float) -> None:
         """Only threads meet."""
 
@@ -46,6 +53,12 @@ class Processes(Alone):
         self.global_ranks = dist.get_process_group_ranks(process_group)
         # Process groups that were split from one parent may have the same name, and so the same keys.
         self._store = dist.PrefixStore(f"torch_ep/{self.global_ranks[0]}", process_group.get_group_store())
+        self._domain = range(len(self.global_ranks))
+
+    def in_domains(self, ranks_per_domain: int) -> "Processes":
+        members, first = copy.copy(self), self.rank - self.rank % ranks_per_domain
+        members._domain = range(first, first + ranks_per_domain)
+        return members
 
     def gather(self, value: Any) -> list[Any]:
         turn = self._store.add(f"turns/{self.rank}", 1)
@@ -60,7 +73,25 @@ class Processes(Alone):
         # get a block whose rendezvous is cached while its peers wait for a new one.
         with torch.cuda.device(device):
             memory = _SymmetricMemory.empty_strided_p2p((nbytes,), (1,), torch.uint8, device)
-            return memory, list(_SymmetricMemory.rendezvous(memory, self._process_group.group_name).buffer_ptrs)
+            if len(self._domain) == len(self.global_ranks):
+                return memory, list(_SymmetricMemory.rendezvous(memory, self._process_group.group_name).buffer_ptrs)
+            addresses = [0] * len(self.global_ranks)
+            addresses[self._domain.start : self._domain.stop] = self._share_in_domain(memory)
+            return memory, addresses
+
+    def _share_in_domain(self, memory: Tensor) -> list[int]:
+        if len(self._domain) == 1:
+            return [memory.data_ptr()]
+        # A rendezvous needs only a named group's store. `new_group` would need every process of the job.
+        name = GroupName(self.gather(uuid.uuid4().hex)[self._domain.start])
+        domain = dist.ProcessGroup(
+            dist.PrefixStore(name, self._store), self._domain.index(self.rank), len(self._domain)
+        )
+        _register_process_group(name, domain)
+        try:
+            return list(_SymmetricMemory.rendezvous(memory, name).buffer_ptrs)
+        finally:
+            _unregister_process_group(name)
 
     def network(self) -> Network:
         return Network(self._store, self._process_group)

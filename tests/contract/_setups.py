@@ -1,11 +1,12 @@
 """Where the contract is tested: a back end, a form of ranks, and their number."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
 
 import torch_ep
+from tests.rails import _loopback
 from torch_ep import _members
 
 
@@ -15,6 +16,12 @@ class Setup:
     how: str
     size: int
     device: str
+    domain: int | None = None  # ranks in each, if there are several
+    gin: str | None = None  # how flags travel on the loopback plugin: "put" or "putValue"
+
+    @property
+    def process_backend(self):
+        return "gloo" if self.gin else None  # The plugin carries no collectives.
 
     @property
     def dtype(self):
@@ -29,9 +36,10 @@ class Setup:
         }
         # Processes wait for each other's compilers. Threads share one, and their bugs should fail soon.
         timeout = 90.0 if self.how == "processes" else 30.0
-        return torch_ep.ExpertGroup(
-            **sizes | {"device": self.device, "backend": self.backend, "timeout": timeout} | settings
-        )
+        sizes |= {"device": self.device, "backend": self.backend, "timeout": timeout, "ranks_per_domain": self.domain}
+        if self.domain and (self.backend, self.how) == ("cuda", "processes"):
+            return _loopback.group(self.gin, **sizes | settings)
+        return torch_ep.ExpertGroup(**sizes | settings)
 
 
 class Runner:
@@ -40,7 +48,12 @@ class Runner:
         self._ranks = ranks
 
     def __call__(self, fn, *args):
-        return self._ranks(fn, self.size, self.setup, *args, how=self.setup.how, device=self.device)
+        setup = self.setup
+        if setup.gin:
+            _loopback.build()
+        return self._ranks(
+            fn, self.size, setup, *args, how=setup.how, device=self.device, process_backend=setup.process_backend
+        )
 
 
 def gloo(*sizes):
@@ -72,6 +85,28 @@ EVERY_FORM = EVERY_SIZE + streams(2, 8) + processes(2, 4) + nccl(2, 4)
 ONE_EACH = gloo(2) + phases(2)
 
 
+def gin(*shapes):
+    """Each shape is domains, then ranks in each."""
+    return [
+        Setup("cuda", "processes", domains * size, "cuda", size, flags)
+        for domains, size in shapes
+        for flags in ("put", "putValue")
+    ]
+
+
+def _in_domains(setups):
+    """Each form of ranks, at its largest size up to 4, as 2 domains of 2 and as domains of 1."""
+    largest = {(s.backend, s.how, s.device): s for s in sorted(setups, key=lambda s: s.size) if 2 <= s.size <= 4}
+    found = [replace(s, domain=size) for s in largest.values() for size in (2, 1) if s.size in (2 * size, 4)]
+    on_gin = [(s.size // s.domain, s.domain) for s in found if (s.backend, s.how) == ("cuda", "processes")]
+    return found + gin(*on_gin)
+
+
+def across(setups):
+    """As `over`, and also on the same forms across domains."""
+    return over(setups + _in_domains(setups))
+
+
 def over(setups):
     """Runs a test on each of `setups`, which it receives as `on`."""
 
@@ -82,7 +117,8 @@ def over(setups):
             if setup.how == "processes":
                 marks.append(pytest.mark.xdist_group(f"processes{setup.size}"))
         name = "kernels" if setup.backend == "cuda" else {"cpu": "gloo", "cuda": "nccl"}[setup.device]
-        return pytest.param(setup, marks=marks, id=f"{name}-{setup.how}-{setup.size}")
+        shape = f"{setup.size // setup.domain}x{setup.domain}" if setup.domain else setup.size
+        return pytest.param(setup, marks=marks, id=f"{name}-{f'gin_{setup.gin}' if setup.gin else setup.how}-{shape}")
 
     return pytest.mark.parametrize("on", [param(setup) for setup in setups], indirect=True)
 

@@ -7,7 +7,7 @@ import torch
 
 import torch_ep
 from tests.contract._kit import assert_same_bits, backward, check, forward, leaves_of, make, step, to_cpu, verify
-from tests.contract._setups import ONE_EACH, gloo, nccl, over, phases, streams
+from tests.contract._setups import ONE_EACH, across, gloo, nccl, over, phases, streams
 
 
 def _vary(rank, setup, problem, path, variants):
@@ -22,7 +22,7 @@ def _vary(rank, setup, problem, path, variants):
     return to_cpu(first)
 
 
-@over(gloo(1, 2) + phases(1, 4))
+@across(gloo(1, 2) + phases(1, 4))
 @pytest.mark.parametrize("tokens", [100, 1500])
 def test_saved_rows(on, tokens):
     problem = make(on, [tokens] * on.size, dtype=torch.bfloat16)
@@ -37,7 +37,7 @@ def test_saved_rows_with_biases(on):
     check(on, problem, on(_vary, problem, "fused", [{"saved_rows": [0]}, {"saved_rows": [131, 9000]}]))
 
 
-@over(gloo(2) + phases(1, 4) + streams(4))
+@across(gloo(2) + phases(1, 4) + streams(4))
 def test_headroom(on):
     sms = torch.cuda.get_device_properties().multi_processor_count if on.device == "cuda" else 132
     values = [0, 1, 2, 8, sms - 2, sms - 1]
@@ -56,7 +56,7 @@ def _refuse_headroom(rank, setup, problem):
         return to_cpu(step(group, mine))
 
 
-@over(phases(2))
+@across(phases(2))
 def test_a_headroom_that_leaves_no_sm_is_refused_and_the_group_goes_on(on):
     problem = make(on)
     check(on, problem, on(_refuse_headroom, problem))
@@ -74,7 +74,7 @@ def test_repeated_runs_on_nccl(on):
     check(on, problem, on(_vary, problem, "both", [{}] * 5 + [{"saved_rows": [0, 131]}]), "both")
 
 
-@over(phases(1, 4))
+@across(phases(1, 4))
 def test_a_fused_tokens_output_does_not_depend_on_the_others(on):
     few, many = make(on, [7] * on.size), make(on, [900] * on.size, seed=1)
     tokens = {
@@ -97,7 +97,7 @@ def _pipelined(rank, setup, problems):
     return to_cpu(one_by_one[1])
 
 
-@over(ONE_EACH + phases(1) + streams(2))
+@across(ONE_EACH + phases(1) + streams(2))
 def test_three_micro_batches_in_flight(on):
     problems = [make(on, [count + rank for rank in range(on.size)], seed=count) for count in (30, 150, 70)]
     check(on, problems[1], on(_pipelined, problems), "both")
@@ -127,7 +127,7 @@ def _poisoned(rank, setup, problem):
         torch.use_deterministic_algorithms(False)
 
 
-@over(gloo(1, 2) + phases(1, 2))
+@across(gloo(1, 2) + phases(1, 2))
 def test_memory_full_of_nan_never_shows(on):
     problem = make(on, [4] * on.size, experts=3 * on.size)
     ids = torch.tensor([0, 2, -1, -1, 2, 2, 0, -1, -1, -1, -1, -1, 2, -1, 0, 2])  # counts [3, 0, 5]
@@ -149,7 +149,7 @@ def _refill(rank, setup, first, second):
         return to_cpu(after)
 
 
-@over(ONE_EACH + phases(1))
+@across(ONE_EACH + phases(1))
 def test_weights_are_read_anew_and_outputs_outlive_later_ops(on):
     second = make(on, seed=1)
     check(on, second, on(_refill, make(on), second), "both")

@@ -14,7 +14,18 @@ import torch.distributed as dist
 
 import torch_ep
 from tests.contract._kit import caught, check, forward, make, step, to_cpu
-from tests.contract._setups import ONE_EACH, cpu_threads, gloo, host_barrier, nccl, over, phases, processes, streams
+from tests.contract._setups import (
+    ONE_EACH,
+    across,
+    cpu_threads,
+    gloo,
+    host_barrier,
+    nccl,
+    over,
+    phases,
+    processes,
+    streams,
+)
 from torch_ep.testing._processes import shared_gpu_environment
 
 FORMS = gloo(1, 4) + phases(1, 4) + streams(4) + processes(2) + nccl(2)
@@ -60,7 +71,7 @@ def _with_id(problem, rank, value):
     return problem.routed(ids)
 
 
-@over(FORMS)
+@across(FORMS)
 @pytest.mark.parametrize(
     ("value", "options"),
     [(16, {}), (2**32 + 1, {}), (-2, {"path": "routed"}), (-(2**32) - 1, {"path": "routed", "capacity": 1000})],
@@ -74,7 +85,7 @@ def test_a_bad_id(on, value, options):
     assert all(f"rank {culprit} passed expert id {value} to {op};" in str(error) for error in errors)
 
 
-@over(FORMS)
+@across(FORMS)
 @pytest.mark.parametrize("options", [{}, {"path": "routed"}], ids=["mega_moe", "dispatch"])
 def test_too_many_tokens(on, options):
     errors = _errors(on, make(on), make(on, [129] + [3] * (on.size - 1)), options, max_tokens=128)
@@ -83,7 +94,7 @@ def test_too_many_tokens(on, options):
     assert f"rank 0 passed 129 tokens to {op}, but max_tokens is 128" in str(errors[0])
 
 
-@over(FORMS)
+@across(FORMS)
 def test_too_many_rows_counting_the_padding(on):
     good = make(on, [5] * on.size)
     bad = good.routed([torch.full_like(ids, 15) for ids in good.ids])
@@ -93,7 +104,7 @@ def test_too_many_rows_counting_the_padding(on):
     assert f"rank {last} needed {needed} rows in dispatch, but capacity is {needed - 1}" in str(errors[last])
 
 
-@over(gloo(2, 4) + phases(2, 4) + streams(2) + processes(2) + nccl(2))
+@across(gloo(2, 4) + phases(2, 4) + streams(2) + processes(2) + nccl(2))
 def test_ranks_in_different_ops(on):
     good = make(on)
     errors = _errors(on, good, good, [{}] * (on.size - 1) + [{"path": "routed", "capacity": 1000}])
@@ -109,14 +120,14 @@ def _skip_backward(rank, setup, problem):
         return caught(group, lambda: step(group, mine) if rank else [forward(group, mine) for _ in range(2)])
 
 
-@over(gloo(2) + processes(2))
+@across(gloo(2) + processes(2))
 def test_a_rank_that_skips_backward(on):
     for error in on(_skip_backward, make(on)):
         assert isinstance(error, torch_ep.OutOfStepError)
         assert "in mega_moe backward" in str(error)
 
 
-@over(gloo(2))
+@across(gloo(2))
 def test_ranks_that_send_different_dtypes(on):
     good = make(on)
     errors = _errors(on, good, replace(good, x=[good.x[0], good.x[1].double()]), {"path": "routed", "capacity": 1000})
@@ -136,7 +147,7 @@ def _run_out_of_memory(rank, setup, problem):
         return error, to_cpu(step(group, mine))
 
 
-@over(gloo(2))
+@across(gloo(2))
 def test_an_exception_halfway_through_an_op(on):
     problem = make(on)
     errors, results = zip(*on(_run_out_of_memory, problem), strict=True)
@@ -187,7 +198,7 @@ def _deferred(rank, setup, good, bad):
     return result
 
 
-@over(FORMS)
+@across(FORMS)
 def test_deferred_faults_give_nan_and_one_log_line_until_reset(on):
     good = make(on)
     check(on, good, on(_deferred, good, _with_id(good, on.size - 1, 99)), "both")

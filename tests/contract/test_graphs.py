@@ -5,7 +5,7 @@ import random
 import torch
 
 from tests.contract._kit import assert_same_bits, check, forward, make, step, to_cpu
-from tests.contract._setups import host_barrier, over, phases, processes, streams
+from tests.contract._setups import across, host_barrier, over, phases, processes, streams
 from torch_ep.testing import capture
 
 FIXED = {"path": "both", "capacity": 1000}
@@ -34,7 +34,7 @@ def _replay(rank, setup, problems, replays):
     return to_cpu(eager[-1])
 
 
-@over(phases(1, 2, 4, 8) + streams(4) + processes(2))
+@across(phases(1, 2, 4, 8) + streams(4) + processes(2))
 def test_replays_equal_eager_between_other_calls_and_across_the_rounds_wrap(on):
     problems = [make(on, seed=seed) for seed in range(5)]
     replays = 100 if on.size <= 4 and on.setup.how != "processes" else 12
@@ -54,7 +54,7 @@ def _without_sync(rank, setup, problem):
     return to_cpu(result)
 
 
-@over(phases(1, 4) + processes(2))
+@across(phases(1, 4) + processes(2))
 def test_a_whole_step_never_syncs(on):
     problem = make(on)
     try:
@@ -80,7 +80,7 @@ def _change_streams(rank, setup, problems):
     return to_cpu(results[0])
 
 
-@over(processes(1, 2))
+@across(processes(1, 2))
 def test_calls_on_different_streams_do_not_overlap(on):
     problems = [make(on, seed=seed) for seed in range(4)]
     check(on, problems[0], on(_change_streams, problems), "both")

@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from tests.contract._kit import backward, check, forward, leaves_of, make, to_cpu
-from tests.contract._setups import gloo, over, phases, streams
+from tests.contract._setups import across, gloo, phases, streams
 from tests.contract.test_values import restride
 
 seeded = settings(
@@ -89,14 +89,14 @@ def _check_script(on, data, length):
         check(on, problem, results, by_rank[0][1]["path"])
 
 
-@over(gloo(1, 4) + phases(1, 4))
+@across(gloo(1, 4) + phases(1, 4))
 @seeded
 @given(data=st.data())
 def test_one_call(on, data):
     _check_script(on, data, 1)
 
 
-@over(gloo(2) + streams(3))
+@across(gloo(2) + streams(3))
 @seeded
 @given(data=st.data())
 def test_interleaved_forward_and_backward_passes(on, data):

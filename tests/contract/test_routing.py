@@ -9,10 +9,21 @@ import torch
 
 import torch_ep
 from tests.contract._kit import caught, check, forward, make, step, to_cpu, verify
-from tests.contract._setups import EVERY_SIZE, ONE_EACH, cpu_threads, gloo, nccl, over, phases, processes, streams
+from tests.contract._setups import (
+    EVERY_SIZE,
+    ONE_EACH,
+    across,
+    cpu_threads,
+    gloo,
+    nccl,
+    over,
+    phases,
+    processes,
+    streams,
+)
 
 
-@over(ONE_EACH + streams(2) + processes(2) + nccl(2))
+@across(ONE_EACH + streams(2) + processes(2) + nccl(2))
 def test_ranks_without_tokens(on):
     results = verify(on, make(on, [0, 5]), make(on, [0, 0]), make(on, [5, 0]), path="both")
     assert results[0]["y"].shape == (0, 128)
@@ -24,7 +35,7 @@ def test_a_lone_rank_without_tokens(on):
     verify(on, make(on, [0]), make(on, [1]), path="both")
 
 
-@over(gloo(4) + phases(4) + streams(4))
+@across(gloo(4) + phases(4) + streams(4))
 def test_token_counts_rotate_on_one_group(on):
     counts = [1, 63, 64, 130]
     verify(on, *(make(on, counts[turn:] + counts[:turn], seed=turn) for turn in range(4)), path="both")
@@ -47,7 +58,7 @@ def test_200_steps_of_one_token_or_none(on):
         check(on, problem, results, "both")
 
 
-@over(ONE_EACH)
+@across(ONE_EACH)
 def test_an_id_may_repeat_within_a_token(on):
     problem = make(on, [1, 1], top_k=2)
     twice = replace(problem.routed([[2, 2]] * 2), weights=[torch.tensor([[0.25, 0.5]])] * 2)
@@ -56,7 +67,7 @@ def test_an_id_may_repeat_within_a_token(on):
         torch.testing.assert_close(both["y"], 0.75 * whole["y"])
 
 
-@over(ONE_EACH + phases(1))
+@across(ONE_EACH + phases(1))
 def test_the_weight_of_an_empty_slot_is_ignored_and_gets_a_zero_gradient(on):
     problem = make(on)
     problem.ids[0][3] = -1
@@ -67,7 +78,7 @@ def test_the_weight_of_an_empty_slot_is_ignored_and_gets_a_zero_gradient(on):
         assert not result["weights"][ids < 0].any()
 
 
-@over(ONE_EACH + phases(1))
+@across(ONE_EACH + phases(1))
 def test_no_slot_has_an_expert(on):
     problem = make(on)
     results = verify(on, problem.routed([torch.full_like(ids, -1) for ids in problem.ids]), path="both")
@@ -84,7 +95,7 @@ def _load(rank, setup, problem):
         return result, load, group.expert_load.tolist()
 
 
-@over(EVERY_SIZE)
+@across(EVERY_SIZE)
 @pytest.mark.parametrize("crowded", [False, True], ids=["spread", "all on one expert"])
 def test_expert_load_counts_every_row_of_forward_passes(on, crowded):
     problem = make(on)
@@ -97,7 +108,7 @@ def test_expert_load_counts_every_row_of_forward_passes(on, crowded):
     assert torch.tensor(two_ops).flatten().tolist() == (2 * counts).tolist()
 
 
-@over(gloo(2) + phases(1, 4) + streams(4))
+@across(gloo(2) + phases(1, 4) + streams(4))
 @pytest.mark.parametrize("saved_rows", [None, 5000])
 def test_an_expert_with_over_10000_rows_beside_empty_ones(on, saved_rows):
     problem = make(on, [3200 // on.size] * on.size)
@@ -112,7 +123,7 @@ def test_many_ranks(on):
     verify(on, make(on, [rank % 5 for rank in range(on.size)], experts=2 * on.size), path="both", capacity=200)
 
 
-@over(gloo(2) + phases(2))
+@across(gloo(2) + phases(2))
 def test_the_most_experts(on):
     verify(on, make(on, experts=8192, hidden=32, inner=16), path="routed")
 

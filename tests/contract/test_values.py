@@ -7,20 +7,20 @@ import torch
 
 import torch_ep
 from tests.contract._kit import check, make, step, to_cpu, verify
-from tests.contract._setups import EVERY_FORM, EVERY_SIZE, ONE_EACH, gloo, nccl, over, phases
+from tests.contract._setups import EVERY_FORM, EVERY_SIZE, ONE_EACH, across, gloo, nccl, over, phases
 
 
-@over(EVERY_FORM)
+@across(EVERY_FORM)
 def test_mega_moe(on):
     verify(on, make(on))
 
 
-@over(EVERY_FORM)
+@across(EVERY_FORM)
 def test_dispatch_and_combine(on):
     verify(on, make(on), path="routed")
 
 
-@over(EVERY_SIZE + nccl(2))
+@across(EVERY_SIZE + nccl(2))
 def test_dispatch_and_combine_with_capacity_and_alignment(on):
     verify(on, make(on), path="routed", capacity=1500, align=16)
 
@@ -35,7 +35,7 @@ def _dispatch(rank, setup, problem, capacity, align):
         return [each.cpu() for each in (*routed[:4], y)]
 
 
-@over(EVERY_SIZE + nccl(2))
+@across(EVERY_SIZE + nccl(2))
 @pytest.mark.parametrize(("capacity", "align"), [(None, 1), (None, 8), (1500, 16)])
 def test_rows_come_by_expert_rank_token_and_slot_and_combine_skips_padding(on, capacity, align):
     problem = make(on)
@@ -76,7 +76,7 @@ def test_weight_layouts(on, layout, transposed):
     check(on, problem, on(_in_layout, problem, layout == "pair", transposed))
 
 
-@over(ONE_EACH)
+@across(ONE_EACH)
 @pytest.mark.parametrize("layout", ["interleaved", "pair"])
 def test_biases_and_clamps(on, layout):
     activation = torch_ep.SwiGLU(alpha=1.702, limit=1.3, up_offset=1.0)
@@ -89,19 +89,19 @@ def test_geglu(on):
     verify(on, make(on, activation=torch_ep.GeGLU()))
 
 
-@over(ONE_EACH)
+@across(ONE_EACH)
 def test_float16(on):
     verify(on, make(on, dtype=torch.float16), path="both")
 
 
-@over(gloo(2))
+@across(gloo(2))
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
 def test_other_dtypes_on_the_collective_back_end(on, dtype):
     problem = make(on, dtype=dtype, biases=True)
     verify(on, replace(problem, weights=[each.to(dtype) for each in problem.weights]), path="both")
 
 
-@over(ONE_EACH)
+@across(ONE_EACH)
 def test_int32_ids_and_router_weights_in_the_tokens_dtype(on):
     problem = make(on, dtype=torch.bfloat16)
     ids, weights = [each.int() for each in problem.ids], [each.bfloat16() for each in problem.weights]
@@ -128,7 +128,7 @@ def _strided(rank, setup, problem, kind):
         return to_cpu(step(group, mine, path="both"))
 
 
-@over(ONE_EACH + phases(1))
+@across(ONE_EACH + phases(1))
 @pytest.mark.parametrize("kind", ["transposed", "padded", "misaligned", "stepped", "expanded"])
 def test_strided_inputs(on, kind):
     problem = make(on)
@@ -154,24 +154,24 @@ def _check_plans(on, problem, plans):
 ALL = ("x", "weights", "gate_up", "down")
 
 
-@over(gloo(1, 2) + phases(1, 2))
+@across(gloo(1, 2) + phases(1, 2))
 def test_frozen_inputs_get_no_gradient_and_the_rest_are_right(on):
     subsets = [(key,) for key in ALL] + [tuple(set(ALL) - {key}) for key in ALL] + [ALL[:2], ALL[2:], ALL]
     _check_plans(on, make(on), [[subset] * on.size for subset in subsets])
 
 
-@over(gloo(2))
+@across(gloo(2))
 def test_biases_train_alone(on):
     _check_plans(on, make(on, biases=True), [[(*ALL, bias)] * 2 for bias in ("gate_up_bias", "down_bias")])
 
 
-@over(gloo(4) + phases(4))
+@across(gloo(4) + phases(4))
 def test_ranks_may_need_different_gradients(on):
     plans = [[ALL, (), ("x",), ("gate_up", "down")], [ALL, ALL, ALL, ALL[1:]], [ALL[:2], ALL, ("x", *ALL[2:]), ALL]]
     _check_plans(on, make(on), plans)
 
 
-@over(gloo(2) + phases(1, 2))
+@across(gloo(2) + phases(1, 2))
 @pytest.mark.parametrize("top_k", [1, 6, 10, 32])
 def test_any_top_k(on, top_k):
     verify(on, make(on, top_k=top_k), path="both")
@@ -206,7 +206,7 @@ def _through_float32(rank, setup, problem, first, second):
         return to_cpu(step(group, problem.local(rank, setup.device), layer=layer))
 
 
-@over(gloo(2) + phases(1, 2))
+@across(gloo(2) + phases(1, 2))
 @pytest.mark.filterwarnings("ignore:torch_ep uses its collective back end")
 @pytest.mark.parametrize("dtypes", [(torch.bfloat16, torch.float32), (torch.float32, torch.bfloat16)], ids=str)
 def test_rows_may_come_back_in_another_dtype_and_so_through_the_other_back_end(on, dtypes):

@@ -80,7 +80,7 @@ class _Threads(_members.Alone):
         memories = self.gather(torch.empty(nbytes, dtype=torch.uint8, device=device))
         # As between processes, a rank's memory stays valid until its peers have finished with it too.
         self._shared += memories
-        for memory in memories:
+        for memory in memories if self.in_process == "streams" else ():
             memory.record_stream(torch.cuda.current_stream(device))
         return memories[self.rank], [memory.data_ptr() for memory in memories]
 

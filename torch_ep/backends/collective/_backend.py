@@ -17,35 +17,46 @@ import torch.distributed as dist
 from torch import Tensor
 
 from torch_ep.backends import _unfused
-from torch_ep.backends._contract import Backend, Config, Dispatched, Experts, Gradients, Handle, Members, Needs
+from torch_ep.backends._contract import Backend, Config, Dispatched, Experts, Gradients, Handle, Needs
 from torch_ep.backends._faults import Fault
 from torch_ep.backends.collective import _rows
 from torch_ep.backends.collective._peers import Peers, Problem
-from torch_ep.backends.collective._wire import Faulted, Network, Wire
+from torch_ep.backends.collective._wire import Faulted
+
+
+def judge(ids: Tensor, config: Config) -> Problem | None:
+    """What is wrong with the ids that a rank passed, if anything."""
+    if len(ids) > config.max_tokens:
+        return "tokens", len(ids), config.max_tokens
+    bad = ids[(ids < -1) | (ids >= config.num_experts)]
+    return ("routing", int(bad[0]), config.num_experts) if len(bad) else None
 
 
 class Collective:
+    """One domain. Its tokens are `parts` equal blocks, one from each domain of the group."""
+
     name = "collective"
 
-    def __init__(self, config: Config, rank: int, peers: Peers, expert_load: Tensor) -> None:
+    def __init__(self, config: Config, rank: int, peers: Peers, expert_load: Tensor, parts: int = 1) -> None:
         self.expert_load = expert_load
         self._config = config
         self._rank = rank
         self._peers = peers
+        self._parts = parts
         self._slots_per_rank = config.max_tokens * config.top_k
         self._fault: Fault | None = None
         self._outer_op: str | None = None
 
     def count(self, ids: Tensor, align: int, headroom: int) -> Tensor:
         needed = 0
-        with self._until_fault():
+        with self.until_fault():
             self._begin("count")
             _, _, received = self._route(ids)
             needed = int(_rows.round_up(received.sum(0), align).sum())
         return torch.tensor(needed, device=ids.device)
 
     def dispatch(self, x: Tensor, ids: Tensor, weights: Tensor, capacity: int, align: int, headroom: int) -> Dispatched:
-        with self._until_fault():
+        with self.until_fault():
             self._begin("dispatch", x.dtype)
             slots, sent, received = self._route(ids)
             counts = received.sum(0)
@@ -58,6 +69,8 @@ class Collective:
             rows, row_weights, origins = self._peers.send(payload, sent.sum(1).tolist(), received.sum(1).tolist())
 
             places = _rows.places_by_expert(received.to(x.device), (padded.cumsum(0) - padded).to(x.device), len(rows))
+            if self._parts > 1:
+                places = self._by_part(places, origins, padded.cumsum(0).to(x.device))
             went = ids if self._config.world_size > 1 else _rows.scatter(places, slots, ids.numel(), -1).view(ids.shape)
             counts = counts.to(x.device)
             self.expert_load += counts
@@ -74,15 +87,21 @@ class Collective:
             _rows.nans(x, capacity, x.shape[1]), _rows.nans(weights, capacity), counts, counts.int(), nowhere
         )
 
+    def _by_part(self, places: Tensor, origins: Tensor, ends: Tensor) -> Tensor:
+        """Reorders each expert's rows by source domain first, which makes it the order of the group's ranks."""
+        parts = origins % self._slots_per_rank // (self._slots_per_rank // self._parts)
+        keys = torch.searchsorted(ends, places, right=True) * self._parts + parts
+        return _rows.scatter(places.sort().values, keys.argsort(stable=True), len(places), 0)
+
     def dispatch_backward(self, rows: Tensor, weights: Tensor, handle: Handle, headroom: int) -> tuple[Tensor, Tensor]:
-        with self._until_fault():
+        with self.until_fault():
             self._begin("dispatch backward", rows.dtype)
             returned, slot_weights, places = self._send_back(rows, weights, handle)
             return _rows.sum_slots(returned, None, places), _rows.fresh(slot_weights, weights.dtype)
         return _rows.nans(rows, len(handle.slots), rows.shape[1]), _rows.nans(weights, *handle.slots.shape)
 
     def combine(self, rows: Tensor, weights: Tensor | None, handle: Handle, headroom: int) -> Tensor:
-        with self._until_fault():
+        with self.until_fault():
             self._begin("combine", rows.dtype)
             # Ones stand for no weights, so that ranks may differ in whether they pass any.
             return _rows.sum_slots(
@@ -91,7 +110,7 @@ class Collective:
         return _rows.nans(rows, len(handle.slots), rows.shape[1])
 
     def combine_backward(self, tokens: Tensor, handle: Handle, headroom: int) -> Tensor:
-        with self._until_fault():
+        with self.until_fault():
             self._begin("combine backward", tokens.dtype)
             real, slots, mine, theirs = self._trace(handle)
             (asked,) = self._peers.send([slots], mine, theirs)
@@ -121,12 +140,7 @@ class Collective:
             return _unfused.mega_moe_backward(self, grad, x, ids, weights, experts, saved, needs, headroom)
 
     def rail_barrier(self, tag: int) -> None:
-        if self._config.ranks_per_domain < self._config.world_size:
-            with self._until_fault():
-                self._begin("rail_barrier", tag=tag)
-                if self.expert_load.is_cuda:
-                    torch.cuda.current_stream(self.expert_load.device).synchronize()  # Arrive after the queued work.
-                self._peers.agree()
+        """With one domain, a rail has one rank."""
 
     def fault(self) -> Fault | None:
         return self._fault
@@ -142,7 +156,7 @@ class Collective:
         self._peers.close()
 
     @contextlib.contextmanager
-    def _until_fault(self) -> Iterator[None]:
+    def until_fault(self) -> Iterator[None]:
         """A fault skips the rest of the block."""
         try:
             yield
@@ -161,24 +175,17 @@ class Collective:
         finally:
             self._outer_op = None
 
-    def _begin(self, step: str, dtype: torch.dtype | None = None, tag: int = 0) -> None:
+    def _begin(self, step: str, dtype: torch.dtype | None = None) -> None:
         if self._fault is not None:
             raise Faulted(self._fault)
-        self._peers.begin(self._outer_op or ("dispatch" if step == "count" else step), step, dtype, tag)
+        self._peers.begin(self._outer_op or ("dispatch" if step == "count" else step), step, dtype)
 
     def _route(self, ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The slots in use, ordered by expert; and on the CPU, [R, L] each, the rows to send and to receive."""
         config = self._config
-        flat = ids.flatten().long()
-        bad = flat[(flat < -1) | (flat >= config.num_experts)]
-        problem: Problem | None = None
-        if len(ids) > config.max_tokens:
-            problem = "tokens", len(ids), config.max_tokens
-        elif len(bad):
-            problem = "routing", int(bad[0]), config.num_experts
-        if problem:
+        if problem := judge(ids, config):
             self._peers.agree(problem=problem)  # raises
-        experts, slots = flat.sort(stable=True)
+        experts, slots = ids.flatten().long().sort(stable=True)
         bounds = _rows.bounds(experts, config.num_experts)
         sent = bounds.diff().view(config.world_size, config.local_experts)
         return slots[int(bounds[0]) :], sent, self._peers.agree(sent)
@@ -245,12 +252,6 @@ class _Groupless:
         backend = Collective(config, 0, peers, ids.new_zeros(num_experts, dtype=torch.int64))
         yield backend
         self._fault = self._fault or backend.fault()
-
-
-def create(config: Config, members: Members, network: Network | None, key: str, expert_load: Tensor) -> Backend:
-    """`key` is the same on all ranks, and no other group's. One rank needs no `network`."""
-    wire = None if network is None else Wire(config, members, network, key)
-    return Collective(config, members.rank, Peers(config, members.global_ranks, members.rank, wire), expert_load)
 
 
 def alone() -> Backend:

@@ -28,6 +28,8 @@ _POLL = 0.1  # seconds between looks at the store
 _ROLL_CALL = 1.5  # seconds that ranks have to answer
 _GLOO_MARGIN = 4.0  # seconds
 
+Trades = dict[int, list[tuple[Tensor, Tensor]]]  # by rank: sources, each with a target
+
 
 class Network(NamedTuple):
     store: dist.Store
@@ -74,7 +76,7 @@ class Wire:
     def send(self, tensors: Sequence[Tensor], sent: list[int], received: list[int]) -> list[Tensor]:
         """Of each tensor, the first `sent[0]` rows go to rank 0, the next to rank 1, and so on."""
         device, group = tensors[0].device, self._process_group
-        if device.type == "cpu" or group is None or f"{device.type}:gloo" in dist.get_backend_config(group):
+        if self._goes_by_gloo(device):
             # One message for all the tensors: on gloo, latency costs more than the copies.
             parts = [_as_bytes(each) for each in tensors]
             message = self._all_to_all(torch.cat(parts, dim=1).cpu(), sum(received), sent, received).to(device)
@@ -88,6 +90,39 @@ class Wire:
         for result, each in zip(results, tensors, strict=True):
             dist.all_to_all_single(result, each.contiguous(), received, sent, group)
         return results
+
+    def trade(self, trades: Trades) -> None:
+        """Sends each source to its rank, and fills the target beside it from there. All are contiguous."""
+        pairs = [(rank, *pair) for rank in sorted(trades) for pair in trades[rank]]
+        device = pairs[0][1].device
+        if self._goes_by_gloo(device):
+            sent, received = [0] * len(self._ranks), [0] * len(self._ranks)
+            for rank, source, target in pairs:
+                sent[rank] += source.nbytes
+                received[rank] += target.nbytes
+            message = torch.cat([_as_bytes(source).flatten() for _, source, _ in pairs]).cpu()
+            message = self._all_to_all(message, sum(received), sent, received)
+            self._barrier()
+            targets = [_as_bytes(target).flatten() for _, _, target in pairs]
+            for target, part in zip(targets, message.split([len(each) for each in targets]), strict=True):
+                target.copy_(part)
+            return
+        self._barrier()
+        # Every rank must take part in a group's first batch, so each trades a byte even if it has no rows.
+        greetings = torch.zeros(len(trades), 2, 1, dtype=torch.uint8, device=device)
+        pairs += [(rank, both[0], both[1]) for rank, both in zip(sorted(trades), greetings, strict=True)]
+        operations = [
+            dist.P2POp(operation, tensor, self._ranks[rank], self._process_group)
+            for rank, source, target in pairs
+            for operation, tensor in ((dist.isend, source), (dist.irecv, target))
+            if tensor.numel()
+        ]
+        for work in dist.batch_isend_irecv(operations):
+            work.wait()
+
+    def _goes_by_gloo(self, device: torch.device) -> bool:
+        group = self._process_group
+        return device.type == "cpu" or group is None or f"{device.type}:gloo" in dist.get_backend_config(group)
 
     def tell(self, fault: Fault) -> Fault:
         """Leaves `fault` for the peers, unless there is an earlier one. Returns the first."""

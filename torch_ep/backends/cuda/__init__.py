@@ -13,7 +13,7 @@ from torch_ep.backends.cuda._backend import CudaBackend, Fused, UnfusedBackend
 from torch_ep.backends.cuda._compile import compile_cubin
 from torch_ep.backends.cuda._domain import Domain, Solo
 from torch_ep.backends.cuda._launch import compiled_count, trace_sms
-from torch_ep.backends.cuda._memory import workspace_bytes
+from torch_ep.backends.cuda._memory import Workspace
 from torch_ep.backends.cuda._operands import gemm_source
 
 __all__ = [
@@ -22,6 +22,7 @@ __all__ = [
     "compile_seconds",
     "compiled_count",
     "create",
+    "serve",
     "trace_sms",
     "unavailable",
     "workspace_bytes",
@@ -41,16 +42,22 @@ def unavailable(config: Config | None, device: torch.device) -> str | None:
         return f"they need compute capability {wanted}, and {device} has {capability[0]}.{capability[1]}"
     if not (importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.core")):
         return "they are compiled through the package cuda-core, which is not installed"
-    if config is not None and config.ranks_per_domain != config.world_size:
-        return f"they serve one domain, and the group has {config.world_size // config.ranks_per_domain}"
     return None
 
 
 def create(config: Config, members: Members, device: torch.device, expert_load: Tensor) -> Backend:
     """Collective."""
-    kind = CudaBackend if torch.cuda.get_device_capability(device) == _HOPPER else UnfusedBackend
     with torch.cuda.device(device):
-        return kind(Domain(config, members, device), expert_load)
+        return serve(Domain(config, members, device), expert_load)
+
+
+def serve(domain: Domain, expert_load: Tensor) -> CudaBackend:
+    kind = CudaBackend if torch.cuda.get_device_capability(domain.device) == _HOPPER else UnfusedBackend
+    return kind(domain, expert_load)
+
+
+def workspace_bytes(config: Config) -> int:
+    return Workspace.of(config).end
 
 
 def alone(device: torch.device) -> Backend:

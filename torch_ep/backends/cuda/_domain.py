@@ -1,6 +1,7 @@
 """What a rank holds in common with its domain: the workspace, the barrier, and the fault record."""
 
 import ctypes
+import math
 from typing import Any
 
 import torch
@@ -9,14 +10,16 @@ from torch_ep.backends._contract import Config, Members
 from torch_ep.backends._faults import Fault
 from torch_ep.backends.cuda._launch import Launcher, load_small_kernels, make_current
 from torch_ep.backends.cuda._memory import Workspace
-from torch_ep.backends.cuda._source import C
+from torch_ep.backends.cuda._source import C, _declarations, flatten
 
-_OPS_TAG = C.kTags - 1
+RAIL = _declarations(flatten("rails/params.cuh"))  # as `C`, for the rail kernels
+OPS_TAG = C.kTags - 1
 _ROUND_MASK = 2**24 - 1
 
 
 def _op_name(op: int) -> str:
-    return "dispatch" if op == C.kCount else C.Op.get(op, "an unknown op").replace("_backward", " backward")
+    names = C.Op | {C.kCount: "dispatch", RAIL.kRailBarrier: "rail_barrier"}
+    return str(names.get(op % RAIL.kHomeward, "an unknown op")).replace("_backward", " backward")
 
 
 class Solo:
@@ -57,9 +60,11 @@ class Solo:
         other_op, detail = _op_name(record.seen >> 24), ""
         if kind in ("timeout", "out_of_step"):
             seen = record.seen & _ROUND_MASK
-            detail = f"tag {_OPS_TAG}, round {record.round}; its flag held round {seen}"
+            detail = f"tag {record.value}, round {record.round}; its flag held round {seen}"
             if kind == "out_of_step" and record.seen >> 24 == C.kCount != record.op:
                 other_op = "dispatch with capacity=None"
+        if kind == "stalled" and record.limit:
+            detail = "all of its rail arrived, but the network did not deliver their rows"
         rank, reporter = ranks[record.rank], ranks[record.reporter]
         return Fault(kind, _op_name(record.op), rank, reporter, record.value, record.limit, other_op, detail)
 
@@ -71,40 +76,61 @@ class Solo:
 
 
 class Domain(Solo):
-    """A rank of a group."""
+    """A rank of a group.
 
-    def __init__(self, config: Config, members: Members, device: torch.device) -> None:
+    `config` is that of its domain, which is one of `parts`, while `members` are the whole group's.
+    The workspace gets `spare` more bytes than its layout needs.
+    """
+
+    def __init__(self, config: Config, members: Members, device: torch.device, parts: int = 1, spare: int = 0) -> None:
         super().__init__(device)
-        self.config, self._members, self.layout = config, members, Workspace.of(config)
-        self.rank, self.ranks, self.global_ranks = members.rank, config.world_size, members.global_ranks
-        self.workspace, addresses = members.share(self.layout.end, device)
+        self.config, self._members, self.parts, self.layout = config, members, parts, Workspace.of(config, parts)
+        self.ranks, self.global_ranks = config.world_size, members.global_ranks
+        self.rank = members.rank % self.ranks
+        self.first_rank = members.rank - self.rank
+        self.timeout_ns = int(min(config.timeout, 1e9) * 1e9)
+        with torch.inference_mode(False):
+            self.workspace, self.addresses = members.share(self.layout.end + spare, device)
         own = self.workspace.data_ptr()
         self.status = own + self.layout.status
         if self.ranks > 1:
             self.base, self.peers = own, own + self.layout.peers
-            self.workspace[self.layout.peers :][: 8 * self.ranks].view(torch.int64).copy_(torch.tensor(addresses))
+            addresses = torch.tensor(self.addresses[self.first_rank :][: self.ranks], device="cpu")
+            self.view(self.layout.peers, torch.int64, self.ranks).copy_(addresses)
+        if self.ranks > 1 or parts > 1:
             # Loading a module waits for running kernels. Later, one of those could be a barrier that is waiting.
             load_small_kernels(device.index)
         self._stream = torch.cuda.current_stream(device)
         self._arrive, self._wait, self._both = (self._barrier_params(*halves) for halves in ((1, 0), (0, 1), (1, 1)))
         self.reset()
 
+    def view(self, offset: int, dtype: torch.dtype, *shape: int) -> torch.Tensor:
+        return self.workspace[offset : offset + math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
+
+    def new_sums(self, tokens: int, hidden: int, dtype: torch.dtype) -> torch.Tensor:
+        if self.parts == 1:
+            return super().new_sums(tokens, hidden, dtype)
+        # The rail sends them on from here. They are written after the second barrier, when no peer reads tokens.
+        return self.view(self.layout.tokens, dtype, tokens, hidden)
+
     def _barrier_params(self, arrive: int, wait: int) -> Any:
-        layout, timeout_ns = self.layout, int(min(self.config.timeout, 1e9) * 1e9)
+        layout, timeout_ns = self.layout, self.timeout_ns
         rounds = self.workspace.data_ptr() + layout.rounds
-        return C.BarrierParams(C.FaultRecord(), timeout_ns, layout.flags, layout.status, rounds, _OPS_TAG, arrive, wait)
+        return C.BarrierParams(C.FaultRecord(), timeout_ns, layout.flags, layout.status, rounds, OPS_TAG, arrive, wait)
 
     def begin(self, op: int, tokens: int, dtype: torch.dtype, headroom: int) -> Launcher:
         launcher = super().begin(op, tokens, dtype, headroom)
         if launcher.stream != self._stream.cuda_stream:
             self._follow(torch.cuda.current_stream(self.device))
         if tokens > self.config.max_tokens:
-            # Recorded on the device, in stream order: peers hear of it, and a graph replays it.
-            params = self._barrier_params(1, 0)
-            rank = self.first_rank + self.rank
-            params.refusal = C.FaultRecord(tokens, self.config.max_tokens, rank, rank, op, 0, 0, C.kTokens)
-            launcher.spread("barrier", 1, params, threads=C.kBarrierThreads)
+            self.refuse(launcher, C.kTokens, tokens, self.config.max_tokens)
         return launcher
+
+    def refuse(self, launcher: Launcher, kind: int, value: int = 0, limit: int = 0) -> None:
+        """Records a fault that the host found, in stream order: peers hear of it, and a graph replays it."""
+        params, rank = self._barrier_params(1, 0), self.first_rank + self.rank
+        params.refusal = C.FaultRecord(value, limit, rank, rank, launcher.context.op, 0, 0, kind)
+        launcher.spread("barrier", 1, params, threads=C.kBarrierThreads)
 
     def _follow(self, stream: torch.cuda.Stream) -> None:
         """A group runs one op at a time. A capture cannot wait for work outside it, nor the reverse."""

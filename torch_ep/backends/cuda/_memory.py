@@ -12,7 +12,7 @@ from torch_ep.backends.cuda._source import C
 
 
 @functools.lru_cache(maxsize=1024)
-def _offsets(sizes: tuple[int, ...]) -> tuple[int, ...]:
+def offsets_of(sizes: tuple[int, ...]) -> tuple[int, ...]:
     """Where each part begins, and the end."""
     offsets = [0]
     for size in sizes:
@@ -24,7 +24,7 @@ class Workspace(NamedTuple):
     """Offsets. What a rank publishes and what peers push never overlap, which makes reuse safe between any two ops."""
 
     # Zeroed by `reset()`
-    status: int
+    status: int  # a fault record, then whether the rank is waiting for its rail
     rounds: int
     flags: int
     # Written once
@@ -41,16 +41,17 @@ class Workspace(NamedTuple):
 
     @classmethod
     def of(cls, config: Config, parts: int = 1) -> "Workspace":
+        """`config` is one domain's. Its tokens are `parts` equal blocks, one from each domain of the group."""
         ranks = config.ranks_per_domain
         tokens, slots = config.max_tokens * config.hidden * 2, config.max_tokens * config.top_k
-        control = ctypes.sizeof(C.FaultRecord), C.kTags * 2 * 4, (1 + C.kTags * 2 * ranks) * 4, ranks * 8
-        shared = starts_bytes(config.num_experts * parts), slots * 8, tokens, tokens, tokens * config.top_k, slots * 4
+        control = ctypes.sizeof(C.FaultRecord) + 4, C.kTags * 2 * 4, (1 + C.kTags * 2 * ranks) * 4, ranks * 8
         # A rank alone reads its inputs in place, and keeps its results in scratch.
-        return cls(*_offsets((*control, *(size * (ranks > 1) for size in shared))))
-
-
-def workspace_bytes(config: Config) -> int:
-    return Workspace.of(config).end
+        peers, rails = ranks > 1, parts > 1
+        routing = starts_bytes(config.num_experts * parts) * peers, slots * 8 * peers
+        rows = tokens * (peers or rails)
+        # Between ops, a rail borrows `results` for the tokens and gradients that it is about to send.
+        results = tokens * max(config.top_k * peers, 2 * rails)
+        return cls(*offsets_of((*control, *routing, rows, rows, results, slots * 4 * peers)))
 
 
 def starts_bytes(experts: int) -> int:
@@ -59,7 +60,7 @@ def starts_bytes(experts: int) -> int:
 
 def carve(device: torch.device, *sizes: int) -> tuple[Tensor, list[int]]:
     """One allocation, to be kept until its last kernel is queued, and the address of each part (0 if it is empty)."""
-    offsets = _offsets(sizes)
+    offsets = offsets_of(sizes)
     memory = torch.empty(offsets[-1], dtype=torch.uint8, device=device)
     base = memory.data_ptr()
     return memory, [base + offset if size else 0 for offset, size in zip(offsets, sizes, strict=False)]

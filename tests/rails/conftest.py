@@ -1,0 +1,1 @@
+from tests.contract.conftest import on  # noqa: F401

@@ -1,0 +1,116 @@
+"""The rail barrier and `reset()` on real GIN, over the loopback plugin. The contract suite covers the ops."""
+
+import time
+import warnings
+
+import pytest
+import torch
+
+import torch_ep
+from tests.contract._kit import caught, check, forward, make, step, to_cpu
+from tests.contract._setups import gin, host_barrier, over, processes
+from tests.rails import _loopback
+from torch_ep.testing import capture
+
+ROUNDS = 200
+
+
+def _since(before):
+    return {key: value - before[key] for key, value in _loopback.counts().items()}
+
+
+def _rounds(rank, setup, problem):
+    with setup.group(problem) as group:
+        group._backend.set_round(2**24 - ROUNDS // 32)
+        before = _loopback.counts()
+        replay = capture(lambda: [torch_ep.rail_barrier(group, tag=turn % 16) for turn in range(ROUNDS)])
+        replay()
+        group.check()
+
+        host_barrier()
+        if rank == setup.size - 1:
+            time.sleep(0.3)
+        arrived = time.monotonic()  # The clock is the whole machine's.
+        torch_ep.rail_barrier(group)
+        group.check()
+        left = time.monotonic()
+        host_barrier()
+        return _since(before), arrived, left
+
+
+@over(gin((4, 1)))
+def test_rounds_pass_and_replay_with_no_signal_and_none_leaves_early(on):
+    counts, arrivals, leavings = zip(*on(_rounds, make(on)), strict=True)
+    flags = (2 * ROUNDS + 1) * (on.size - 1)
+    for each in counts:
+        assert (each["bytes"], each["signals"]) == (4 * flags, 0)
+        assert each["values"] == (flags if on.setup.gin == "putValue" else 0)
+    assert min(leavings) > max(arrivals)
+
+
+def _reordered(rank, setup, problem):
+    with setup.group(problem) as group:
+        before = _loopback.counts()
+        _loopback.plugin().loopback_set_delay(0, 30_000)
+        result = to_cpu(step(group, problem.local(rank, setup.device), path="both", capacity=1000))
+        group.check()
+        return result, _since(before)["overtakes"]
+
+
+@over(gin((2, 2)))
+def test_puts_overtake_each_other(on):
+    problem = make(on)
+    results, overtakes = zip(*on(_reordered, problem), strict=True)
+    check(on, problem, results, "both")
+    assert min(overtakes) > 0
+
+
+def _alarms_in_flight(rank, setup, problem):
+    mine = problem.local(rank, setup.device)
+    with setup.group(problem) as group:
+        forward(group, mine)
+        group.check()
+        host_barrier()
+        # Every rank faults by itself, so none waits for the others' alarms.
+        _loopback.plugin().loopback_set_delay(400_000, 500_000)
+        started = time.monotonic()
+        error = caught(group, lambda: forward(group, mine | {"ids": mine["ids"] + 100}))
+        group.reset()
+        seconds = time.monotonic() - started
+        _loopback.plugin().loopback_set_delay(*_loopback.DELAY)
+        time.sleep(max(0, 0.6 - seconds))
+        result = to_cpu(step(group, mine))
+        group.check()
+    return error, seconds, result
+
+
+@over(gin((2, 2)))
+def test_reset_waits_for_writes_in_flight(on):
+    problem = make(on)
+    errors, seconds, results = zip(*on(_alarms_in_flight, problem), strict=True)
+    assert all(isinstance(error, torch_ep.RoutingError) for error in errors)
+    assert min(seconds) >= 0.4
+    check(on, problem, results)
+
+
+def _without_gin(rank, setup, problem):
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        group = setup.group(problem, ranks_per_domain=1)
+    with group:
+        mine = problem.local(rank, setup.device)
+        result = to_cpu(step(group, mine, path="both"))
+        with pytest.raises(RuntimeError, match="without GIN, crossing domains syncs with the host"):
+            capture(lambda: torch_ep.rail_barrier(group))
+        group.check()
+    return result, [str(each.message) for each in seen if "torch_ep" in str(each.message)]
+
+
+@over(processes(2))
+def test_without_gin_the_group_says_so_and_uses_collectives(on):
+    if torch.cuda.device_count() > 1:
+        pytest.skip("only ranks that share a GPU are sure to be without GIN")
+    problem = make(on)
+    results, messages = zip(*on(_without_gin, problem), strict=True)
+    check(on, problem, results, "both")
+    assert all(len(each) == 1 and "GIN cannot serve" in each[0] for each in messages), messages
