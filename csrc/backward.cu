@@ -32,12 +32,16 @@ struct Backward {
     return finished(p.stream, min(lane, kPhases - 1), lane < kPhases ? w - p.stream.ring : -1);
   }
 
-  // Lane i waits for phase i of the same window, if it makes an input.
+  // Lane i waits for phase i of the same window, if it makes an input. With no pull to do so, lane 8 + i waits for
+  // phase i of the last window that had rows in the ring slot.
   EP_INLINE Goal goal(const Place& place, int lane) const {
-    const bool input = lane < min(place.phase, int(kTokenGrad));
-    const Goal carry = Products{p}.carry_goal(p.stream.windows[place.window]);
-    return lane == 31 && place.phase == kProducts ? carry
-                                                  : finished(p.stream, input ? lane : 0, input ? place.window : -1);
+    const Stream& s = p.stream;
+    int w = lane < min(place.phase, int(kTokenGrad)) ? place.window : -1;
+    if (s.gather && place.phase < kTokenGrad && lane >= 8 + kTokenGrad && lane < 8 + kPhases) {
+      for (w = place.window - s.ring; w >= 0 && s.windows[w].rows == 0;) w -= s.ring;
+    }
+    const Goal carry = Products{p}.carry_goal(s.windows[place.window]);
+    return lane == 31 && place.phase == kProducts ? carry : finished(s, lane % 8, w);
   }
 
   EP_INLINE bool saved(const Window& window) const { return window.first_row + window.rows <= p.stream.saved_rows; }
@@ -57,39 +61,45 @@ struct Backward {
     pull_into(context, s, mover, origin, p.grads, p.grad_stride, p.grad_ring + i64(ring_row) * kHidden, rows);
   }
 
-  EP_INLINE void load(Loader& loader, const Task& task) const {
-    if (task.phase == kRecompute) return load_gate_up(loader, task);
-    if (task.phase == kHiddenGrad) return loader.load<kDownLayout>(task, kDown, kGradRing);
-    if (task.phase == kProducts) return Products{p}.load(loader, task);
+  EP_INLINE Operands row_operands(const Task& task) const {
+    if (task.phase == kRecompute) return gate_up_operands(task);
+    if (task.phase == kHiddenGrad) return Operands::of(task, kDownLayout, kDown, kGradRing);
     // Gates, then ups. Where the last box of gates reaches into the ups, the weights are zero.
-    const int m = task.m * kTileFeatures;
-    loader.load<kTokenLayout>(task, [&](int i) {
-      const int up = i >= kGateDepth, k = (i - up * kGateDepth) * kBox, map = up ? kUp : kGate;
-      return Boxes{{map, map}, {m, m + kBox}, k, kHiddenRing, k + up * kIntermediate};
-    });
+    Operands operands = Operands::of(task, kTokenLayout, kGate, kHiddenRing);
+    if (!kInterleaved) operands.second = kGateDepth, operands.b_skip = kIntermediate;
+    return operands;
   }
+
+  EP_INLINE Operands operands(const Task& task) const {
+    return task.phase == kProducts ? Products{p}.operands(task) : row_operands(task);
+  }
+
+  EP_INLINE RowSource row_source(int map) const {
+    const bool tokens = map == kTokenRing || map == kTokenDeep;
+    return {tokens ? p.stream.tokens : p.grads, tokens ? p.stream.token_stride : p.grad_stride, kHidden};
+  }
+
+  EP_INLINE void load(Loader& loader, const Task& task) const { loader.load(task, operands(task)); }
 
   EP_INLINE void run(const Multiplier& multiplier, const Task& task, int number, Group group) const {
     if (task.phase == kProducts) return Products{p}.run(multiplier, task, number, group);
     const HiddenGradient hidden{p, task};
-    const RowWords words(group, task.phase == kHiddenGrad ? static_cast<const void*>(p.row_weights) : p.stream.origins,
-                         task);
+    RowWords words{group};
+    const void* word_source = task.phase == kHiddenGrad ? static_cast<const void*>(p.row_weights) : p.stream.origins;
     if (task.phase == kHiddenGrad) hidden.prefetch(group);
-    const PerFeature bias(group, [&](int half, int feature) {
-      return task.phase == kRecompute ? gate_up_bias(p.stream, task, half, feature) : 0.f;
-    });
-    const Layout layout = task.phase == kRecompute    ? kGateUpLayout
-                          : task.phase == kHiddenGrad ? kDownLayout
-                                                      : kTokenLayout;
-    const Output output = multiply_rows<kPlain, kTransposedA>(multiplier, task, number, group, layout == kPlain, bias);
+    const auto bias = [&](int part, int feature) {
+      return task.phase == kRecompute ? gate_up_bias(p.stream, task, part, feature) : 0.f;
+    };
+    const Output output = multiply_rows<kPlain, kTransposedA>(multiplier, task, number, group, [&] { return row_operands(task); }, bias, words, word_source);
     if (task.phase == kHiddenGrad) {
       hidden.write(output, words);
     } else if (task.phase == kTokenGrad) {
-      push_results(context, p.stream, output, task, words);
+      push_results(context, p.stream, output, task, words, task.m * kTileFeatures);
       if (task.m == 0) push_weight_gradients(hidden, task, words);
     } else {
       u16* ring = p.hidden_ring + hidden.ring_row() * 2 * kIntermediate;
-      read_gate_up(group, output, task, [&](int row, int feature, const GateUp& value) {
+      read_gate_up(group, output, task, [&](int row, int feature, bool inside, const GateUp& value) {
+        if (!inside) return;
 #pragma unroll
         for (int i = 0; i < 2; ++i) store(ring + row * 2 * kIntermediate + GateUp::column(feature, i), value.piece[i]);
       });

@@ -25,6 +25,7 @@ EP_INLINE void trace_sm(const Context& context) {
 
 // Every thread of a block calls this first. False if the group has faulted, and then the kernel does nothing.
 EP_INLINE bool enter(const Context& context) {
+  await_previous_kernel();
   trace_sm(context);
   if (context.fresh && blockIdx.x == 0 && threadIdx.x == 0) context.status->kind = 0;
   return !__syncthreads_or(!context.fresh && threadIdx.x == 0 && faulted(context));

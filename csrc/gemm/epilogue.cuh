@@ -23,12 +23,13 @@ class Output {
   EP_INLINE int row(int first, int i) const { return first + group_.thread / 16 + 8 * i; }
 
   // Reads the chunk that begins at row `first`. `place(i)` is the row in the chunk, and the piece in it, of the i-th.
-  template <class Place>
+  // With `kBoth` the two groups read together, and pieces 16 to 31 of a row are the second group's.
+  template <bool kBoth, class Place>
   EP_INLINE void read(int first, Vector (&pieces)[kPieces], Place place) const {
     const u32 base = shared_address(shared().transposed[group_.index]);
     const int line = group_.lane() / 16 * 8 + group_.lane() % 8, piece = group_.warp() * 2 + group_.lane() / 8 % 2;
 #pragma unroll
-    for (int chunk = 0; chunk < kTileRows / kChunkRows; ++chunk) {
+    for (int chunk = 0; chunk < kRows / kChunkRows; ++chunk) {
       if (first != chunk * kChunkRows) continue;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
@@ -37,17 +38,17 @@ class Output {
                                   pairs[3]);
       }
     }
-    group_.sync();
+    kBoth ? Group::sync_both() : group_.sync();
 #pragma unroll
     for (int i = 0; i < kPieces; ++i) {
-      const int2 at = place(i);
-      pieces[i] = *reinterpret_cast<const Vector*>(shared().transposed[group_.index] + offset(at.x, at.y));
+      const uint2 at = place(i);
+      pieces[i] = *reinterpret_cast<const Vector*>(shared().transposed[kBoth ? at.y / 16 : group_.index] + offset(at.x, at.y % 16));
     }
-    group_.sync();
+    kBoth ? Group::sync_both() : group_.sync();
   }
 
   EP_INLINE void read(int first, Vector (&pieces)[kPieces]) const {
-    read(first, pieces, [&](int i) { return int2{row(0, i), feature() / 8}; });
+    read<false>(first, pieces, [&](int i) { return uint2{u32(row(0, i)), u32(feature()) / 8}; });
   }
 
   // Stores the first `rows` rows. `target(row)` is where the tile's first feature goes, and `features` remain there.
@@ -65,7 +66,7 @@ class Output {
   }
 
  private:
-  static constexpr int kPairs = kTileRows / 4;
+  static constexpr int kPairs = kRows / 4;
 
   // Swizzled, so that neither the eight rows of a matrix nor eight pieces of a row share a bank.
   static EP_INLINE int offset(int row, int piece) { return row * kTileFeatures * 2 + (piece ^ row % 8) * 16; }
@@ -76,13 +77,13 @@ class Output {
 
 // One word per row of a tile: loaded before the main loop, which hides the latency, and shared after it.
 struct RowWords {
-  static constexpr int kEach = EP_CEIL_DIV(kTileRows, kGroupThreads);
+  static constexpr int kEach = EP_CEIL_DIV(kRows, kGroupThreads);
   Group group;
   int word[kEach];
 
   EP_INLINE int row(int i) const { return group.thread + i * kGroupThreads; }
 
-  EP_INLINE RowWords(Group group, const void* words, const Task& task) : group(group) {
+  EP_INLINE void load(const void* words, const Task& task) {
 #pragma unroll
     for (int i = 0; i < kEach; ++i)
       word[i] = row(i) < task.rows ? static_cast<const int*>(words)[task.first_row + row(i)] : 0;

@@ -1,25 +1,10 @@
 // The main loop. Two warpgroups take turns at the tensor cores, so one's epilogue hides behind the other's loop.
 #pragma once
 
-#include "gemm/shared.cuh"
 #include "ptx/wgmma.cuh"
+#include "quantized/expander.cuh"
 
 namespace ep {
-
-// A thread of one of the two warpgroups.
-struct Group {
-  int index;
-  u32 thread;
-
-  // The shuffle hides where `thread` came from. Otherwise ptxas rereads it, into a low register, and spills to free
-  // one.
-  EP_INLINE explicit Group(int index)
-      : index(index), thread(__shfl_sync(kAllLanes, threadIdx.x, lane_id()) % kGroupThreads) {}
-
-  EP_INLINE int warp() const { return thread / 32; }
-  EP_INLINE int lane() const { return thread % 32; }
-  EP_INLINE void sync() const { sync_threads(1 + index, kGroupThreads); }
-};
 
 // A thread's four features: 64 * half + 16 * warp + lane / 4 + 8 * q.
 struct PerFeature {
@@ -35,7 +20,7 @@ struct PerFeature {
 
 // Entry [half][4 * j + 2 * q + c] is that feature of row 8 * j + 2 * (lane % 4) + c.
 struct Accumulators {
-  static constexpr int kEach = kTileRows / 2;
+  static constexpr int kEach = kRows / 2;
   float sum[2][kEach];
 
   // Always from zero: started from anything else, such as a bias, ptxas serialises every wgmma.
@@ -57,33 +42,71 @@ struct Accumulators {
   }
 };
 
+// Tells the compiler that all lanes agree.
+EP_INLINE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
+template <int kWidth>
+struct Width {
+  static constexpr int kValue = kWidth;
+};
+
+template <int kStep, int kWidth, class Loop>
+EP_INLINE void at_width(int width, Loop loop) {
+  if constexpr (kWidth > kStep) {
+    if (width <= kWidth - kStep) return at_width<kStep, kWidth - kStep>(width, loop);
+  }
+  loop(Width<kWidth>{});
+}
+
+// N is part of the instruction, so each width has a loop of its own: `loop(width, first stage, depth)`.
+template <int kStep, class Loop>
+EP_INLINE void by_width(const Task& task, Loop loop) {
+  const int depth = uniform(task.depth), first = uniform(task.first_stage);
+  const Stage stage = {first % kStages, u32(first / kStages)};
+  at_width<kStep, kRows>(uniform(task.width), [&](auto width) { loop(width, stage, depth); });
+}
+
 class Multiplier {
  public:
-  EP_INLINE Multiplier(const Context& context, Group group, int blocks)
-      : context_(context), group_(group), blocks_(blocks) {}
+  EP_INLINE Multiplier(const Context& context, const Stream& stream, Group group)
+      : context_(context), stream_(stream), group_(group) {}
 
-  // Runs the cluster's `number`-th task. The first `skipped` 16-deep steps are known to be zero.
-  template <Layout kLayout>
-  EP_INLINE void multiply(Accumulators& acc, const Task& task, int number, int skipped = 0) const {
-    const int width = uniform(task.width), depth = uniform(task.depth), first = uniform(task.first_stage);
-    acc.pin_all();
-    mbarrier_wait(context_, shared_address(&control().turn[group_.index]), (number / 2 + 1 + group_.index) & 1);
-    by_width<kLayout, kTileRows>(acc, width, {first % kStages, u32(first / kStages)}, depth, uniform(skipped));
-    acc.pin_all();
+  EP_INLINE const Stream& stream() const { return stream_; }
+
+  // Runs the cluster's `number`-th task, whose Operands are `locate()`.
+  template <Layout kLayout, class Locate>
+  EP_INLINE void multiply(Accumulators& acc, const Task& task, Locate locate, int number) const {
+    if constexpr (kLayout == kTransposedBoth) {
+      // Steps that lie wholly before K's start are zeros.
+      const int skipped = uniform(min(-locate().first_k, kBox - 1) / 16);
+      run<kLayout, kBox>(acc, task, number, skipped, [](const Stage&, int) {});
+    } else {
+      const auto laid_out = [&] {
+        Operands operands = locate();
+        operands.layout = kLayout;  // as it is already, but now the compiler knows
+        return operands;
+      };
+      Expander expander(stream_, task, laid_out, group_);
+      run<kLayout, kExpands ? 32 : 16>(acc, task, number, 0, [&](const Stage& stage, int i) {
+        if constexpr (kExpands) expander.expand(stage, i);
+      });
+    }
+  }
+
+  // Both blocks load into a stage, so both hear that it is free.
+  EP_INLINE void release(u32 empty) const {
+    if (empty && group_.lane() < stream_.blocks) mbarrier_arrive_in_cluster(in_block(empty, group_.lane()));
   }
 
  private:
-  // Tells the compiler that all lanes agree, so that loops and descriptors live in uniform registers.
-  static EP_INLINE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
-
-  // N is part of the instruction, so each width has a loop of its own.
-  template <Layout kLayout, int kWidth>
-  EP_INLINE void by_width(Accumulators& acc, int width, Stage stage, int depth, int skipped) const {
-    constexpr int kStep = kLayout == kTransposedBoth ? kBox : 16;
-    if constexpr (kWidth > kStep) {
-      if (width < kWidth) return by_width<kLayout, kWidth - kStep>(acc, width, stage, depth, skipped);
-    }
-    loop<kLayout, kWidth>(acc, stage, depth, skipped);
+  template <Layout kLayout, int kStep, class Prepare>
+  EP_INLINE void run(Accumulators& acc, const Task& task, int number, int skipped, Prepare prepare) const {
+    acc.pin_all();
+    mbarrier_wait(context_, shared_address(&control().turn[group_.index]), (number / 2 + 1 + group_.index) & 1);
+    by_width<kStep>(task, [&](auto width, Stage stage, int depth) {
+      loop<kLayout, width.kValue>(acc, stage, depth, skipped, prepare);
+    });
+    acc.pin_all();
   }
 
   // Queues `kSteps` steps of a stage, from step `k` on.
@@ -97,13 +120,14 @@ class Multiplier {
     wgmma_commit();
   }
 
-  template <Layout kLayout, int kWidth>
-  EP_INLINE void loop(Accumulators& acc, Stage stage, int depth, int skipped) const {
+  template <Layout kLayout, int kWidth, class Prepare>
+  EP_INLINE void loop(Accumulators& acc, Stage stage, int depth, int skipped, Prepare prepare) const {
     u32 previous = 0;
+    int i = 0;
     const auto next = [&] {
       previous = stage.empty();
       stage.advance();
-      return --depth > 0;
+      return ++i < depth;
     };
     if constexpr (kLayout == kTransposedBoth) {
       const u32 operands = await(stage);
@@ -115,7 +139,9 @@ class Multiplier {
     if (kLayout != kTransposedBoth || next()) {
 #pragma unroll 1
       do {
-        queue<kLayout, kWidth, kBox / 16>(acc, await(stage), 0);
+        const u32 operands = await(stage);
+        prepare(stage, i);
+        queue<kLayout, kWidth, kBox / 16>(acc, operands, 0);
         wgmma_wait<1>();
         release(previous);
       } while (next());
@@ -131,17 +157,14 @@ class Multiplier {
     const u32 operands = describe_operand(stage.a());
     // A thread that gives up first lets its steps finish. Left to insert that wait, ptxas serialises every wgmma.
     spin_until(context_, [&] { return mbarrier_try<false>(stage.full(), stage.parity); }, [] { wgmma_wait<0>(); });
+    // Gathered rows are ordinary writes, and the tensor cores read through another proxy.
+    if (stream_.gather) fence_shared_proxy();
     return operands;
   }
 
-  // Both blocks load into a stage, so both hear that it is free.
-  EP_INLINE void release(u32 empty) const {
-    if (empty && group_.lane() < blocks_) mbarrier_arrive_in_cluster(in_block(empty, group_.lane()));
-  }
-
   const Context& context_;
+  const Stream& stream_;
   Group group_;
-  int blocks_;
 };
 
 }  // namespace ep

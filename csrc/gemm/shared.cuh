@@ -8,10 +8,26 @@
 
 namespace ep {
 
+// A tile of weights has two parts. As a rule one warpgroup multiplies both, and the two groups take turns by task.
+// With FP8 arithmetic they cooperate instead, on parts twice the size.
+#ifndef EP_COOPERATIVE
+#define EP_COOPERATIVE 0
+#endif
+constexpr bool kCooperative = EP_COOPERATIVE;
+constexpr int kGroupsPerTask = kCooperative ? 2 : 1;
+constexpr int kPart = kGroupsPerTask * kBox;                    // weight rows
+constexpr int kRows = kCooperative ? kFp8TileRows : kTileRows;  // routed rows, at most
+constexpr int kDepth = kCooperative ? 2 * kBox : kBox;          // of a stage: one line's elements
+
+// Narrow weights that meet 16-bit rows are expanded in shared memory.
+constexpr int kWeightBits = EP_WEIGHT_BITS;
+constexpr bool kExpands = kWeightBits < 16 && !kCooperative;
+constexpr int kPackedBytes = kBox * kBox * kWeightBits / 8;
+
 constexpr int kStages = EP_STAGES;
 constexpr int kLineBytes = kBox * 2;
 constexpr int kBoxBytes = kBox * kLineBytes;
-constexpr int kStageBytes = (kTileFeatures + kTileRows) * kLineBytes;
+constexpr int kStageBytes = (2 * kPart + kRows) * kLineBytes;
 constexpr int kGroupThreads = 128;
 constexpr int kChunkRows = 32;  // rows that the epilogue transposes at a time
 constexpr int kPullWarps = 2;
@@ -20,9 +36,6 @@ constexpr int kPullWarps = 2;
 constexpr int kLookahead = 7;
 constexpr int kQueue = 16;
 static_assert(kLookahead + kStages + 4 <= kQueue, "a task is overwritten only when no warp can still be reading it");
-
-// Which operands have their K dimension strided.
-enum Layout { kPlain, kTransposedA, kTransposedBoth };
 
 struct alignas(16) Task {
   int phase;  // 0: there are no more
@@ -41,7 +54,8 @@ struct alignas(16) Task {
 
 struct SharedControl {
   Task tasks[kQueue];
-  i64 row_info[2][kTileRows];
+  float row_scales[kCooperative ? kStages : 1][kCooperative ? kRows : 4];
+  i64 row_info[2][kRows];
   u64 full[kStages];
   u64 empty[kStages];
   u64 task_ready[kQueue];
@@ -87,7 +101,7 @@ struct Stage {
   }
 
   EP_INLINE u32 a() const { return shared_address(shared().stages[index]); }
-  EP_INLINE u32 b() const { return a() + kTileFeatures * kLineBytes; }
+  EP_INLINE u32 b() const { return a() + 2 * kPart * kLineBytes; }
   EP_INLINE u32 full() const { return shared_address(&control().full[index]); }
   EP_INLINE u32 empty() const { return shared_address(&control().empty[index]); }
 };

@@ -14,6 +14,7 @@ using Region = i64;
 constexpr int kTags = 17;           // 16 for users, then the ops' own
 constexpr int kTileFeatures = 128;  // a GEMM tile is this many weight rows,
 constexpr int kTileRows = 192;      // by up to this many routed rows
+constexpr int kFp8TileRows = 128;  // with FP8 arithmetic: twice the weight rows, by this many
 constexpr int kBox = 64;            // elements in one 128-byte line of a swizzled TMA box
 constexpr int kRowBox = 32;         // routed rows in one TMA box
 constexpr int kCounters = 8;        // per window
@@ -117,6 +118,13 @@ struct PublishParams {
   int row_bytes;
 };
 
+struct QuantizeParams {
+  RowCopy copy;
+  int tokens;
+  int hidden;
+  int row_bytes;  // of the target
+};
+
 struct SortParams {
   Ids ids;
   Scalars weights;
@@ -146,6 +154,7 @@ struct PlanParams {
   Summary* summary;
   Window* windows;
   int* counters;  // [windows][kCounters]
+  int tile_rows;
   int window_tiles;
   int least_windows;  // per expert
   int saved_rows;
@@ -199,6 +208,16 @@ struct Activation {
   float up_offset;
 };
 
+// The scales of one quantised matrix, whose `lines` begin at `first_line` of the tensor that the scales belong to.
+struct Scales {
+  const void* data;
+  i64 expert_stride;
+  int stride;
+  int first_line;
+  int lines;
+  int columns;
+};
+
 // What the forward and backward kernels share.
 struct Stream {
   Summary* summary;
@@ -212,6 +231,7 @@ struct Stream {
   const u16* gate_up_bias;
   const u16* down_bias;
   u16* saved;
+  Scales scales[3];  // gate, up, down
   Activation activation;
   int rank_slots;
   int top_k;
@@ -221,11 +241,14 @@ struct Stream {
   int pull_rows;  // per ticket
   int opening;    // pull tickets that every warp takes before the GEMMs start
   int saved_rows;
+  int gather;  // a rank alone: no rows are pulled, since the GEMMs read them where they are
 };
 
 struct ForwardParams {
   Stream stream;
   u16* activation_ring;
+  float* token_scales;  // FP8 only, like the next
+  float* activation_scales;
   int activation_windows;
   int lag;
 };

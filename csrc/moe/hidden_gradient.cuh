@@ -35,7 +35,7 @@ struct HiddenGradient {
   EP_INLINE void write(const Output& output, const RowWords& row_weights) const {
     if (task.m >= kIntermediateTiles) return;
     const i64* weights = row_weights.share(task, [&](int row, int weight) {
-      if (kBiased && task.m == 0 && p.factor_ring) write_factors(row, __int_as_float(weight));
+      if (task.m == 0 && p.factor_ring) write_factors(row, __int_as_float(weight));
       return weight;
     });
     const int feature = task.m * kTileFeatures + output.feature(), rows = task.rows;
@@ -57,7 +57,7 @@ struct HiddenGradient {
         const int row = output.row(first, i);
         float dot = 0.f;
         if (row < rows && inside) dot = write_piece(row, feature, inputs[i], grads[i], __int_as_float(weights[row]));
-        if (kBiased && row < rows && p.stream.down_bias) dot += dot_with_bias(row, feature);
+        if (row < rows && p.stream.down_bias) dot += dot_with_bias(row, feature);
 #pragma unroll
         for (int distance = 8; distance > 0; distance /= 2) dot += __shfl_xor_sync(kAllLanes, dot, distance);
         if (row < rows && output.feature() == 0) dots(task.m)[row] = dot;

@@ -25,6 +25,7 @@ struct Products {
     task.m = m_fastest ? fast : slow;
     task.n = (m_fastest ? slow : fast) * kTileRows;
     task.width = min(kTileRows, EP_CEIL_DIV(product.n - task.n, kBox) * kBox);
+    task.first_row = window.first_row;
     task.rows = window.rows;
     task.depth = max(EP_CEIL_DIV(window.rows, kBox), 1);
     task.flags = which | window.opens * kOpens | window.closes * kCloses;
@@ -32,17 +33,15 @@ struct Products {
 
   // The last stage ends at the last row. So the first begins before row 0, where TMA reads zeros, and no ring is
   // padded.
-  static EP_INLINE int leading_zeros(const Task& task) { return task.depth * kBox - task.rows; }
-
-  EP_INLINE void load(Loader& loader, const Task& task) const {
-    const int a = of(task).a_map, b = of(task).b_map, m = task.m * kTileFeatures, first = -leading_zeros(task);
-    loader.load<kTransposedBoth>(
-        task, [&](int i) { return Boxes{{a, a}, {m, m + kBox}, first + i * kBox, b, first + i * kBox}; });
+  EP_INLINE Operands operands(const Task& task) const {
+    Operands operands = Operands::of(task, kTransposedBoth, of(task).a_map, of(task).b_map);
+    operands.first_k = task.rows - task.depth * kBox;
+    return operands;
   }
 
   EP_INLINE void run(const Multiplier& multiplier, const Task& task, int number, Group group) const {
     Accumulators acc;
-    multiplier.multiply<kTransposedBoth>(acc, task, number, min(leading_zeros(task), kBox - 1) / 16);
+    multiplier.multiply<kTransposedBoth>(acc, task, [&] { return operands(task); }, number);
     if (!inside(task)) return;
     float* carried = carry(task) + group.thread;
     if (!(task.flags & kOpens)) {

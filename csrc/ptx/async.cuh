@@ -88,6 +88,25 @@ EP_INLINE bool mbarrier_try(u32 barrier, u32 parity) {
 // Orders this thread's ordinary accesses to global memory against the copy engine's.
 EP_INLINE void fence_global_proxy() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
+// The same for shared memory, which the tensor cores also read through that proxy.
+EP_INLINE void fence_shared_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Copies 16 bytes or, if not `valid`, reads nothing and writes zeros.
+EP_INLINE void copy_or_zero(u32 target, const void* source, bool valid) {
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(valid ? 16 : 0)
+               : "memory");
+}
+
+// Arrives once this thread's `copy_or_zero`s have landed.
+EP_INLINE void mbarrier_arrive_after_copies(u32 barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+// A kernel may be launched before the one ahead of it in its op has ended. This waits for that, and for its writes.
+EP_INLINE void await_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+EP_INLINE void let_next_kernel_launch() { asm volatile("griddepcontrol.launch_dependents;"); }
+
 EP_INLINE void bulk_load(u32 target, const void* source, int bytes, u32 barrier) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(target),
                "l"(source), "r"(bytes), "r"(barrier)

@@ -67,7 +67,7 @@ constexpr u32 step_of(bool transposed) { return transposed ? 128 : 2; }
 // d[64][kN] += a[64][16 * kSteps] * b[kN][16 * kSteps]. A transposed operand has its 64 or kN dimension contiguous.
 // The steps are one statement, since compile time grows with the operands bound.
 template <int kN, int kSteps, bool kTransposeA, bool kTransposeB>
-EP_INLINE void wgmma(float (&d)[96], u32 a, u32 b) {
+EP_INLINE void wgmma(float* d, u32 a, u32 b) {
   static_assert(kSteps == 1 || kSteps == 4);
   static_assert(kN % 16 == 0 && kN >= 16 && kN <= 192);
   EP_WGMMA(16);
@@ -82,6 +82,31 @@ EP_INLINE void wgmma(float (&d)[96], u32 a, u32 b) {
   EP_WGMMA(160);
   EP_WGMMA(176);
   EP_WGMMA(192);
+}
+
+#define EP_SET8(i) "=f"(d[i]), "=f"(d[i + 1]), "=f"(d[i + 2]), "=f"(d[i + 3]), "=f"(d[i + 4]), "=f"(d[i + 5]), "=f"(d[i + 6]), "=f"(d[i + 7])
+#define EP_FP8_STEP(N, add)                                                            \
+  "mov.b64 a, {x, %66}; mov.b64 b, {y, %66}; add.u32 x, x, 2; add.u32 y, y, 2;" \
+  "wgmma.mma_async.sync.aligned.m64n" #N "k32.f32.e4m3.e4m3 {" EP_D##N "}, a, b, " #add ", 1, 1;"
+#define EP_WGMMA_FP8(N)                                                                                            \
+  if constexpr (kN == N)                                                                                           \
+  asm volatile("{ .reg .b64 a, b; .reg .b32 x, y; mov.b32 x, %64; mov.b32 y, %65;" EP_FP8_STEP(N, 0) EP_FP8_STEP(N, 1) \
+                   EP_FP8_STEP(N, 1) EP_FP8_STEP(N, 1) "}"                                                         \
+               : EP_SET8(0), EP_SET8(8), EP_SET8(16), EP_SET8(24), EP_SET8(32), EP_SET8(40), EP_SET8(48), EP_SET8(56) \
+               : "r"(a), "r"(b), "n"(kDescriptorHigh))
+
+// d[64][kN] = a[64][128] * b[kN][128], in FP8.
+template <int kN>
+EP_INLINE void wgmma_fp8(float* d, u32 a, u32 b) {
+  static_assert(kN % 16 == 0 && kN >= 16 && kN <= 128);
+  EP_WGMMA_FP8(16);
+  EP_WGMMA_FP8(32);
+  EP_WGMMA_FP8(48);
+  EP_WGMMA_FP8(64);
+  EP_WGMMA_FP8(80);
+  EP_WGMMA_FP8(96);
+  EP_WGMMA_FP8(112);
+  EP_WGMMA_FP8(128);
 }
 
 // Stores four 8 x 8 matrices, transposed. Lane l gives the address of line l % 8 of matrix l / 8.

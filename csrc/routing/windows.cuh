@@ -11,7 +11,7 @@ struct Cut {
   int windows;
 
   EP_INLINE Cut(const PlanParams& p, int rows)
-      : tiles(EP_CEIL_DIV(rows, kTileRows)), windows(max(p.least_windows, EP_CEIL_DIV(tiles, p.window_tiles))) {}
+      : tiles(EP_CEIL_DIV(rows, p.tile_rows)), windows(max(p.least_windows, EP_CEIL_DIV(tiles, p.window_tiles))) {}
 };
 
 // `first_row(l)` is defined up to and including L. `shared` has room for 3 * (L + 1) words.

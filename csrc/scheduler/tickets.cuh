@@ -39,11 +39,11 @@ struct Goal {
   int value;
 };
 
-// All tasks of `phase` in window `w` are done; no goal if `w` is negative. Each block of a cluster counts.
+// All tasks of `phase` in window `w` are done; no goal if `w` is negative. Each warpgroup of a task counts.
 EP_INLINE Goal finished(const Stream& stream, int phase, int w) {
-  if (w < 0) return {};
+  if (w < 0 || (phase == kPull && stream.gather)) return {};
   const int tickets = tickets_before(stream, phase, w + 1) - tickets_before(stream, phase, w);
-  return {counter(stream, phase, w), phase == kPull ? tickets : tickets * stream.blocks};
+  return {counter(stream, phase, w), phase == kPull ? tickets : tickets * stream.blocks * kGroupsPerTask};
 }
 
 // Each lane brings a goal of its own, or none.

@@ -1,5 +1,6 @@
 """Tracing. The compilers are not thread-safe, so these ranks are processes."""
 
+import contextlib
 from unittest import mock
 
 import torch
@@ -8,16 +9,29 @@ from torch._dynamo.utils import counters
 import torch_ep
 from tests.contract._kit import check, forward, leaves_of, make, step, to_cpu
 from tests.contract._setups import gloo, over, processes
+from torch_ep._members import Processes
 from torch_ep.ops import _groups
 
 EVERY_SIZE = gloo(1, 2, 4) + processes(1, 2, 4, 8)
+
+
+def _meet(members, timeout):
+    torch.cuda.current_stream().synchronize()
+    members.gather(None)
+
+
+def _phase_by_phase(setup):
+    """Processes share one GPU in time slices, which a waiting barrier burns. So these wait on the host instead."""
+    if setup.device == "cpu":
+        return contextlib.nullcontext()
+    return mock.patch.multiple(Processes, in_process="phases", meet=_meet)
 
 
 def _opcheck(rank, setup, problem):
     ops = torch.ops.ep
     plain = problem.local(rank, setup.device)
     leaves = leaves_of(plain)
-    with setup.group(problem) as group:
+    with _phase_by_phase(setup), setup.group(problem) as group:
         name, share = group.name, len(group.local_experts)
         tokens, plain_tokens = ([each[key] for key in ("x", "ids", "weights")] for each in (leaves, plain))
         matrices = plain["gate_up"], plain["down"]
@@ -43,7 +57,7 @@ def _opcheck(rank, setup, problem):
 def test_opcheck(on):
     registered = {name.split("::")[1] for name in torch._C._dispatch_get_all_op_names() if name.startswith("ep::")}
     for reports in on(_opcheck, make(on, [9 + rank for rank in range(on.size)])):
-        assert set(reports) == registered
+        assert set(reports) == registered - {"_dispatch_fp8"}  # which the tests of quantised tokens check
         assert {verdict for report in reports.values() for verdict in report.values()} == {"SUCCESS"}
 
 
@@ -52,7 +66,8 @@ def _compiled(rank, setup, problems, capacity, settings):
     counters.clear()
     layer = torch.compile(forward, fullgraph=True, **settings)
     results = []
-    with setup.group(problems[0], max_tokens=200) as group:
+    pacing = contextlib.nullcontext() if "mode" in settings else _phase_by_phase(setup)  # a graph cannot meet
+    with pacing, setup.group(problems[0], max_tokens=200) as group:
         for problem in problems:
             torch.compiler.cudagraph_mark_step_begin()
             mine = problem.local(rank, setup.device)

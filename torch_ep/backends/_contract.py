@@ -175,4 +175,4 @@ class Backend(Protocol):
         """Collective: forgets the fault."""
 
     def close(self) -> None:
-        """Frees the workspace. Not collective, and never waits for a peer."""
+        """Frees the workspace. Not collective, but it lets the queued ops end first."""

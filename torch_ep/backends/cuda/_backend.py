@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from torch_ep.backends._faults import Fault
 from torch_ep.backends.cuda import _fused
 from torch_ep.backends.cuda._domain import Domain, Solo
 from torch_ep.backends.cuda._memory import as_rows
+from torch_ep.backends.cuda._replays import Replays
 from torch_ep.backends.cuda._source import C
 from torch_ep.backends.cuda._steps import Steps, ceil_div, scalars
 
@@ -23,6 +25,9 @@ class Fused:
 
     def __init__(self, domain: Solo, load: int = 0) -> None:
         self._domain, self._load = domain, load
+        self._replays = Replays()
+        # Threads meet on the host between launches.
+        self._in_threads = isinstance(domain, Domain) and domain.ranks > 1 and bool(domain._members.in_process)
 
     def _begin(self, op: int, slots: Tensor, like: Tensor, headroom: int) -> Steps:
         """`slots` is anything of shape [T, K], and `like` has rows of H."""
@@ -33,8 +38,15 @@ class Fused:
         self, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts, saved_rows: int, headroom: int
     ) -> tuple[Tensor, Tensor]:
         with torch.cuda.device(self._domain.device.index):
-            steps = self._begin(C.kMegaMoe, ids, x, headroom)
-            return _fused.forward(steps, x, ids, weights, experts, saved_rows, self._load)
+            launcher = self._domain.begin(C.kMegaMoe, len(x), x.dtype, headroom)
+            key = self._replays.key(launcher, x, ids, weights, *experts, saved_rows)
+            if outputs := self._replays.repeat(key):
+                return outputs[0], outputs[1]
+            steps = Steps(self._domain, launcher, len(x), ids.shape[1], x.shape[1])
+            y, saved, repeatable = _fused.forward(steps, x, ids, weights, experts, saved_rows, self._load)
+            if repeatable and self._domain.parts == 1 and not self._in_threads:
+                self._replays.remember(key, steps.allocated, (y, saved), launcher.launched)
+            return y, saved
 
     def mega_moe_backward(
         self,
@@ -163,7 +175,7 @@ class CudaBackend(Fused):
         return steps.scratch(steps.most_rows * 4)[0] if steps.layout else handle.slots.data_ptr()
 
     @staticmethod
-    def _rows(steps: Steps, handle: Handle, rows: Tensor, peer_rows: int, stride: int, **more: int) -> "C.RowsParams":
+    def _rows(steps: Steps, handle: Handle, rows: Tensor, peer_rows: int, stride: int, **more: int) -> Any:
         return C.RowsParams(
             origins=handle.origins.data_ptr(),
             rows=rows.data_ptr(),
@@ -210,10 +222,10 @@ class UnfusedBackend(CudaBackend):
         finally:
             self._inside = None
 
-    def mega_moe(self, *args, **kwargs):  # type: ignore[no-untyped-def]
+    def mega_moe(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         with self._as(C.kMegaMoe):
             return _unfused.mega_moe(self, *args, **kwargs)
 
-    def mega_moe_backward(self, *args, **kwargs):  # type: ignore[no-untyped-def]
+    def mega_moe_backward(self, *args: Any, **kwargs: Any) -> Gradients:
         with self._as(C.kMegaMoeBackward):
             return _unfused.mega_moe_backward(self, *args, **kwargs)

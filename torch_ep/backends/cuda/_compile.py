@@ -35,7 +35,7 @@ def compile_cubin(source: Source, arch: str, *, report: Any = None) -> bytes:
         std="c++17",
         device_as_default_execution_space=True,
         diag_suppress=177,  # constants that only Python reads
-        define_macro=[(name, str(value)) for name, value in source.macros],
+        define_macro=[(name, str(value)) for name, value in source.macros] or None,
         ptxas_options=["-v"],
         # NVRTC's own cache lives in the driver, and would swallow the report.
         no_cache=True,

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import operator
 from typing import Any
 
 from torch import Tensor
@@ -18,21 +19,33 @@ from torch_ep.backends.cuda._steps import Steps, ceil_div, scalars
 _GELU_ALPHA = 2 * math.sqrt(2 / math.pi)
 _GELU = C.Activation(_GELU_ALPHA, _GELU_ALPHA * 0.044715, math.inf, 0.0)
 _NO_TASK = 2**31 - 1
+# Wider experts read each row so often that a ring, which TMA can multicast from, is the cheaper way.
+_GATHER_UP_TO = 1024
+_GATHER_REACH = 2**34  # elements, for offsets of 32 bits
 
 
 class _Call:
     """What the two directions do alike."""
 
-    def __init__(self, steps: Steps, file: str, x: Tensor, experts: Experts) -> None:
-        self.steps, self.x, self.weights = steps, as_rows(x), Weights(experts)
+    def __init__(self, steps: Steps, x: Tensor, experts: Experts, grad: Tensor | None = None) -> None:
+        self.steps, self.x, self.weights = steps, x, Weights(experts, x.dtype, forward=grad is None)
         launcher, weights = steps.launcher, self.weights
         # Before the first barrier: compiling can take seconds, and loading waits for running kernels.
-        self._kernel = kernel(weights.source(f"{file}.cu"), f"ep_{file}", launcher.device.index)
+        self._kernel = kernel(weights.source, f"ep_{weights.file}", launcher.device.index)
         self._activation = experts.activation
         self.blocks = min(2, launcher.sms)
         self.slots = steps.tokens * steps.top_k
-        self.load = Load(weights.hidden, weights.intermediate, weights.count, self.slots, steps.most_rows, launcher.sms)
-        self._tokens = steps.offer(self.x, "tokens")
+        fp8 = weights.fp8_arithmetic
+        self.load = Load(weights.hidden, weights.intermediate, weights.count, self.slots, steps.most_rows, launcher.sms, fp8)
+        self.element_bytes = 1 if fp8 else 2
+        self._tokens = steps.offer_fp8(x) if fp8 else steps.offer(x, "tokens")
+        self.gathers = (
+            steps.layout is None
+            and not fp8
+            and weights.intermediate <= _GATHER_UP_TO
+            and all(len(rows) * rows.stride(0) < _GATHER_REACH for rows in (x, grad) if rows is not None)
+            and (grad is None or experts.down_bias is None)  # whose gradient reads the ring
+        )
 
     def allocate(self, schedule: Schedule, *more: int) -> list[int]:
         """Allocates the plan's tables, the token ring and the result slots. Returns the addresses of `more`."""
@@ -43,7 +56,7 @@ class _Call:
             (windows + 1) * ctypes.sizeof(C.Window),
             windows * C.kCounters * 4,
             steps.most_rows * 4,
-            schedule.ring * schedule.window_rows * steps.row_bytes,
+            0 if self.gathers else schedule.ring * schedule.window_rows * self.weights.hidden * self.element_bytes,
             0 if steps.layout else self.slots * steps.row_bytes,
             *more,
         )
@@ -60,6 +73,7 @@ class _Call:
             summary=self.summary,
             windows=self._windows,
             counters=self._counters,
+            tile_rows=self.load.tile_rows,
             window_tiles=schedule.window_tiles,
             saved_rows=saved_rows,
             **more,
@@ -74,6 +88,7 @@ class _Call:
             self.token_ring,
             *self.weights.biases,
             saved.data_ptr(),
+            self.weights.scales,
             _activation(self._activation),
             steps.rank_slots,
             steps.top_k,
@@ -83,10 +98,12 @@ class _Call:
             schedule.pull_rows,
             schedule.opening,
             saved_rows,
+            self.gathers,
         )
 
     def ring(self, address: int, width: int, box_lines: int = C.kRowBox, windows: int = 0) -> Operand:
-        return Operand.ring(address, width, self.schedule.window_rows, windows or self.schedule.ring, box_lines)
+        words = width * self.element_bytes // 2
+        return Operand.ring(address, words, self.schedule.window_rows, windows or self.schedule.ring, box_lines)
 
     def launch(self, params: Any, *rings: Operand) -> None:
         launcher, maps = self.steps.launcher, tensor_maps((*self.weights.operands, *rings))
@@ -103,18 +120,28 @@ def _activation(activation: Activation) -> Any:
 
 def forward(
     steps: Steps, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts, saved_rows: int, load: int
-) -> tuple[Tensor, Tensor]:
-    call, ids, weights = _Call(steps, "forward", x, experts), ids.contiguous(), weights.contiguous()
+) -> tuple[Tensor, Tensor, bool]:
+    """y, the saved pre-activations, and whether the kernels were all the work that there was."""
+    given = x, ids, weights
+    x, ids, weights = used = as_rows(x), ids.contiguous(), weights.contiguous()
+    call = _Call(steps, x, experts)
     hidden, intermediate = call.weights.hidden, call.weights.intermediate
     y, saved = steps.new_sums(), x.new_empty((saved_rows, 2 * intermediate))
+    steps.allocated += y, saved
     schedule = forward_schedule(call.load)
-    (activations,) = call.allocate(schedule, schedule.second * schedule.window_rows * intermediate * 2)
+    scale_bytes = schedule.window_rows * 4 * call.load.fp8
+    rings = call.allocate(
+        schedule,
+        schedule.second * schedule.window_rows * intermediate * call.element_bytes,
+        schedule.ring * ceil_div(hidden, 128) * scale_bytes,
+        schedule.second * ceil_div(intermediate, 128) * scale_bytes,
+    )
 
     slots = steps.sort(ids, None, call.weights.count * steps.domain.ranks)
     call.launch(
-        C.ForwardParams(call.plan(saved, load=load), activations, schedule.second, schedule.lag),
+        C.ForwardParams(call.plan(saved, load=load), *rings, schedule.second, schedule.lag),
         call.ring(call.token_ring, hidden),
-        call.ring(activations, intermediate, windows=schedule.second),
+        call.ring(rings[0], intermediate, windows=schedule.second),
     )
     steps.finish(
         (y, saved),
@@ -127,7 +154,7 @@ def forward(
         saved_rows=saved_rows,
         **call.result_rows(),
     )
-    return y, saved
+    return y, saved, not call.weights.copied and all(map(operator.is_, given, used))
 
 
 class _Products:
@@ -153,8 +180,8 @@ class _Products:
 def backward(
     steps: Steps, grad: Tensor, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts, saved: Tensor, needs: Needs
 ) -> Gradients:
-    call, ids, weights = _Call(steps, "backward", x, experts), ids.contiguous(), weights.contiguous()
-    grad, saved = as_rows(grad), saved.contiguous()
+    grad, ids, weights, saved = as_rows(grad), ids.contiguous(), weights.contiguous(), saved.contiguous()
+    call = _Call(steps, as_rows(x), experts, grad)
     grads, grad_stride = steps.offer(grad, "grads")
     hidden, intermediate, transposed = call.weights.hidden, call.weights.intermediate, call.weights.transposed
 
@@ -178,7 +205,7 @@ def backward(
         schedule,
         0 if steps.layout else call.slots * 4,
         steps.most_rows * 4,
-        rows * hidden * 2,
+        0 if call.gathers else rows * hidden * 2,
         rows * intermediate * 4,
         rows * intermediate * 2 * needs.down,
         rows * 32 * (needs.gate_up_bias or needs.down_bias),

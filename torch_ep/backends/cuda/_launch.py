@@ -5,7 +5,7 @@ import ctypes
 import functools
 import threading
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -43,24 +43,44 @@ class Kernel:
         self._launch = cu.cuLaunchKernelEx
 
     def __call__(self, stream: int, blocks: int, threads: int, shared: int, *args: Any, cluster: int = 0) -> None:
-        pointers = (ctypes.c_void_p * len(args))(*map(ctypes.addressof, args))
-        config = _launch_config(stream, blocks, threads, shared, cluster)
-        check(self._launch(config, self._function, ctypes.addressof(pointers), 0))
+        self.bind(_launch_config(stream, blocks, threads, shared, cluster, False), args)()
+
+    def bind(self, config: Any, args: tuple[Any, ...]) -> "Launch":
+        return Launch(self._launch, config, self._function, (ctypes.c_void_p * len(args))(*map(ctypes.addressof, args)), args)
+
+
+class Launch(NamedTuple):
+    """A launch that can be repeated."""
+
+    launch: Any
+    config: Any
+    function: Any
+    pointers: Any
+    args: tuple[Any, ...]  # which the pointers point into
+
+    def __call__(self) -> None:
+        check(self.launch(self.config, self.function, ctypes.addressof(self.pointers), 0))
 
 
 @functools.lru_cache(maxsize=4096)
-def _launch_config(stream: int, blocks: int, threads: int, shared: int, cluster: int) -> Any:
+def _launch_config(stream: int, blocks: int, threads: int, shared: int, cluster: int, early: bool) -> Any:
     cu = driver()
     config = cu.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
     config.sharedMemBytes, config.hStream = shared, cu.CUstream(stream)
+    attributes = []
     if cluster:
-        attribute = cu.CUlaunchAttribute()
+        attributes.append(attribute := cu.CUlaunchAttribute())
         attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
         size = attribute.value.clusterDim
         size.x, size.y, size.z = cluster, 1, 1
-        config.attrs, config.numAttrs = [attribute], 1
+    if early:
+        attributes.append(attribute := cu.CUlaunchAttribute())
+        attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+    if attributes:
+        config.attrs, config.numAttrs = attributes, len(attributes)
     return config
 
 
@@ -109,21 +129,35 @@ def trace_sms() -> Iterator[list[tuple[str, Tensor]]]:
         _traces.pop()
 
 
+def is_tracing() -> bool:
+    return bool(_traces)
+
+
 class Launcher:
     """One op's launches: a stream, the SMs that it may use, and the `Context` that every kernel takes first."""
 
-    __slots__ = ("context", "device", "dtype", "sms", "stream")
+    __slots__ = ("context", "device", "dtype", "launched", "may_chain", "sms", "stream")
 
     def __init__(self, device: torch.device, stream: int, sms: int, dtype: torch.dtype, context: Any) -> None:
         self.device, self.stream, self.sms, self.dtype, self.context = device, stream, sms, dtype, context
+        self.launched: list[Launch] = []
+        self.may_chain = False
 
     def run(self, kernel: Kernel, blocks: int, threads: int, shared: int, *args: Any, cluster: int = 0) -> None:
+        context = self.context
         if _traces:
             sms = torch.cuda.get_device_properties(self.device).multi_processor_count
-            _traces[-1].append((kernel.name, torch.zeros(sms, dtype=torch.int32, device=self.device)))
-            self.context.sm_trace = _traces[-1][-1][1].data_ptr()
-        kernel(self.stream, blocks, threads, shared, self.context, *args, cluster=cluster)
-        self.context.fresh = 0
+            trace = torch.zeros(sms, dtype=torch.int32, device=self.device)
+            _traces[-1].append((kernel.name, trace))
+            context.sm_trace = trace.data_ptr()
+        chains = kernel.name in _CHAINED
+        config = _launch_config(self.stream, blocks, threads, shared, cluster, chains and self.may_chain)
+        self.launched.append(launch := kernel.bind(config, (context, *args)))
+        launch()
+        self.may_chain = chains
+        if context.fresh:
+            self.context = C.Context.from_buffer_copy(context)
+            self.context.fresh = 0
 
     def spread(self, name: str, blocks: int, params: Any, shared: int = 0, threads: int = C.kRoutingThreads) -> None:
         """Runs a small kernel on up to `blocks` SMs."""
@@ -135,6 +169,7 @@ class Launcher:
 SMALL_KERNELS = {
     "barrier": "barrier.cu",
     "publish": "publish.cu",
+    "quantize": "quantize.cu",
     "sort": "sort.cu",
     "plan": "plan.cu",
     "invert": "dispatch.cu",
@@ -142,6 +177,11 @@ SMALL_KERNELS = {
     "combine": "combine.cu",
     "finish": "finish.cu",
 }
+
+
+# These start by waiting for the kernel before, so their launch may overlap it. Nothing overlaps a barrier: a kernel
+# that waited behind one would hold SMs for as long as a peer is late.
+_CHAINED = {f"ep_{name}" for name in ("publish", "quantize", "sort", "plan", "dispatch", "finish", "forward", "forward_fp8", "backward")}
 
 
 @functools.cache

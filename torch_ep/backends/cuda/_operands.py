@@ -16,15 +16,19 @@ _MAP_BYTES = 128
 
 
 class Operand(NamedTuple):
-    """`count` matrices of `lines` lines of `width` contiguous elements, read in boxes of `box_lines` lines."""
+    """`count` matrices of `lines` lines of `width` contiguous words, read in boxes of `box_lines` lines.
+
+    TMA sees 16-bit words, whatever they hold. Boxes of whole 128-byte lines are swizzled.
+    """
 
     address: int
     width: int
     lines: int
     count: int
-    line_stride: int  # elements
+    line_stride: int
     count_stride: int
     box_lines: int = C.kBox
+    box_width: int = C.kBox
 
     @classmethod
     def ring(cls, address: int, width: int, rows: int, windows: int, box_lines: int) -> "Operand":
@@ -35,6 +39,7 @@ class Operand(NamedTuple):
 def tensor_maps(operands: tuple[Operand | None, ...]) -> Any:
     """The kernels' `Maps`. It holds addresses and shapes only, so weights are still read in place on each call."""
     cu = driver()
+    swizzle = cu.CUtensorMapSwizzle
     maps = ctypes.create_string_buffer(C.kMaps * _MAP_BYTES)
     for index, operand in enumerate(operands):
         if operand is None or not operand.address:
@@ -46,10 +51,10 @@ def tensor_maps(operands: tuple[Operand | None, ...]) -> Any:
                 operand.address,
                 [cu.cuuint64_t(size) for size in (operand.width, operand.lines, operand.count)],
                 [cu.cuuint64_t(2 * stride) for stride in (operand.line_stride, operand.count_stride)],
-                [cu.cuuint32_t(size) for size in (C.kBox, operand.box_lines, 1)],
+                [cu.cuuint32_t(size) for size in (operand.box_width, operand.box_lines, 1)],
                 [cu.cuuint32_t(1)] * 3,
                 cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-                cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+                swizzle.CU_TENSOR_MAP_SWIZZLE_128B if operand.box_width == C.kBox else swizzle.CU_TENSOR_MAP_SWIZZLE_NONE,
                 cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
                 cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             )
@@ -67,7 +72,7 @@ def gemm_source(
     interleaved: bool = False,
     gate_up_transposed: bool = False,
     down_transposed: bool = False,
-    biased: bool = False,
+    weight_bits: int = 16,
 ) -> Source:
     return Source.of(
         file,
@@ -77,37 +82,50 @@ def gemm_source(
         interleaved=interleaved,
         gate_up_transposed=gate_up_transposed,
         down_transposed=down_transposed,
-        biased=biased,
-        # Narrow experts get through rows so fast that the pull needs the fifth stage's shared memory more.
-        stages=5 if intermediate >= 512 else 4,
+        weight_bits=weight_bits,
+        # FP8's stages are larger. Narrow experts get through rows so fast that the pull needs the fifth one's room more.
+        stages=4 if file == "forward_fp8.cu" or intermediate < 512 else 5,
     )
 
 
 class Weights:
     """The experts' tensors as the kernels take them. Only one whose strides TMA cannot express is copied."""
 
-    def __init__(self, experts: Experts) -> None:
+    def __init__(self, experts: Experts, dtype: torch.dtype, forward: bool) -> None:
+        self.copied = False
         self._kept: list[Tensor] = []
-        self.count, self.hidden, self.intermediate = experts.down.shape
-        gate_up_transposed, down_transposed = experts.gate_up.stride(1) == 1, experts.down.stride(1) == 1
-        gate = self._matrix(experts.gate_up, gate_up_transposed)
+        self.bits = {torch.float8_e4m3fn: 8, torch.uint8: 4}.get(experts.down.dtype, 16)
+        self.count, self.hidden = experts.down.shape[:2]
+        self.intermediate = half = experts.down.shape[2] * (2 if self.bits == 4 else 1)
+        self.fp8_arithmetic = forward and self.bits == 8
+        self.file = "forward_fp8" if self.fp8_arithmetic else "forward" if forward else "backward"
+        self._box = (2 * C.kBox, C.kBox) if self.fp8_arithmetic else (C.kBox, C.kBox * self.bits // 16)
+        self.transposed = [self.bits == 16 and matrix.stride(1) == 1 for matrix in (experts.gate_up, experts.down)]
+
+        gate = self._matrix(experts.gate_up, self.transposed[0])
         up: Operand | None = None
         if experts.up is not None:
-            up = self._matrix(experts.up, gate_up_transposed)
+            up = self._matrix(experts.up, self.transposed[0])
         elif not experts.interleaved:
-            address, width, lines, count, *strides = gate
-            half = self.intermediate
-            shape = (half, lines) if gate_up_transposed else (width, half)
-            gate = Operand(address, *shape, count, *strides)
-            up = Operand(address + 2 * half * (1 if gate_up_transposed else strides[0]), *shape, count, *strides)
-        self.operands = gate, up, self._matrix(experts.down, down_transposed)
+            gate = gate._replace(width=half) if self.transposed[0] else gate._replace(lines=half)
+            up = gate._replace(address=gate.address + 2 * half * (1 if self.transposed[0] else gate.line_stride))
+        self.operands = gate, up, self._matrix(experts.down, self.transposed[1])
         self.biases = self._bias(experts.gate_up_bias), self._bias(experts.down_bias)
-        self.transposed = gate_up_transposed, down_transposed
-        self._variant = self.hidden, self.intermediate, up is None, *self.transposed, any(self.biases)
-        self._dtype = experts.down.dtype
+        self.scales: tuple[Any, ...] = ()
+        if experts.gate_up_scales is not None and experts.down_scales is not None:
+            up_scales = (experts.gate_up_scales, half) if experts.up_scales is None else (experts.up_scales, 0)
+            self.scales = (
+                self._scales(experts.gate_up_scales, 0, gate.lines, self.hidden),
+                self._scales(*up_scales, half, self.hidden),
+                self._scales(experts.down_scales, 0, self.hidden, half),
+            )
+        variant = up is None, self.transposed[0], self.transposed[1], self.bits
+        self.source = gemm_source(f"{self.file}.cu", dtype, self.hidden, half, *variant)
 
-    def source(self, file: str) -> Source:
-        return gemm_source(file, self._dtype, *self._variant)
+    def _copy(self, tensor: Tensor) -> Tensor:
+        self.copied = True
+        self._kept.append(tensor.clone(memory_format=torch.contiguous_format))
+        return self._kept[-1]
 
     def _matrix(self, matrix: Tensor, transposed: bool) -> Operand:
         if transposed:
@@ -115,15 +133,19 @@ class Weights:
         (count, lines, width), (count_stride, line_stride, step) = matrix.shape, matrix.stride()
         if count == 1:
             count_stride = line_stride * lines
-        if step != 1 or not (line_stride and count_stride) or (line_stride | count_stride | matrix.data_ptr() // 2) % 8:
-            return self._matrix(matrix.clone(memory_format=torch.contiguous_format), False)
-        self._kept.append(matrix)
-        return Operand(matrix.data_ptr(), width, lines, count, line_stride, count_stride)
+        width, line_stride, count_stride = (matrix.element_size() * each for each in (width, line_stride, count_stride))
+        if step != 1 or not (line_stride and count_stride) or (line_stride | count_stride | matrix.data_ptr()) % 16:
+            return self._matrix(self._copy(matrix), False)
+        return Operand(matrix.data_ptr(), width // 2, lines, count, line_stride // 2, count_stride // 2, *self._box)
+
+    def _scales(self, scales: Tensor, first_line: int, lines: int, columns: int) -> Any:
+        if scales.stride(2) != 1:
+            scales = self._copy(scales)
+        return C.Scales(scales.data_ptr(), scales.stride(0), scales.stride(1), first_line, lines, columns)
 
     def _bias(self, bias: Tensor | None) -> int:
         if bias is None:
             return 0
         if not bias.is_contiguous() or bias.data_ptr() % 16:
-            bias = bias.clone(memory_format=torch.contiguous_format)
-        self._kept.append(bias)
+            bias = self._copy(bias)
         return bias.data_ptr()

@@ -36,12 +36,14 @@ class Steps:
         # The slots of one rank, and the most rows that all together can send here.
         self.rank_slots = (domain.config.max_tokens if self.layout and isinstance(domain, Domain) else tokens) * top_k
         self.most_rows = domain.ranks * self.rank_slots
-        self._scratch: list[Tensor] = []
+        self.allocated: list[Tensor] = []
         self._copies: list[Any] = []
+        if launcher.context.fresh:
+            (launcher.context.status,) = self.scratch(ctypes.sizeof(C.FaultRecord))
 
     def scratch(self, *sizes: int) -> list[int]:
         memory, addresses = carve(self.launcher.device, *sizes)
-        self._scratch.append(memory)
+        self.allocated.append(memory)
         return addresses
 
     def new_sums(self) -> Tensor:
@@ -57,6 +59,17 @@ class Steps:
             self._copies.append((rows.data_ptr(), rows.stride(0) * 2, self.domain.base + offset))
         return offset, self.row_bytes
 
+    def offer_fp8(self, rows: Tensor) -> tuple[int, int]:
+        """Quantises `rows` into where any rank can read them, and returns that region and its stride."""
+        hidden = rows.shape[1]
+        stride = hidden + ceil_div(hidden, 4 * 128) * 16
+        region = self.layout.tokens if self.layout else self.scratch(self.tokens * stride)[0]
+        if self.layout and rows.data_ptr() == self.domain.base + region:
+            region = self.layout.grads  # rows from other domains have arrived in place, and a forward has no grads
+        params = C.QuantizeParams((rows.data_ptr(), rows.stride(0) * 2, self.domain.base + region), self.tokens, hidden, stride)
+        self.launcher.spread("quantize", self.tokens * ceil_div(hidden, 1024) // 4, params)
+        return region, stride
+
     def publish(self, ids: Any = None, histograms: int = 0) -> None:
         ids = ids or C.Ids()
         if self._copies or ids.chunks > 1:
@@ -69,13 +82,11 @@ class Steps:
         launcher, count, alone = self.launcher, ids.numel(), self.layout is None
         chunks = 1 if count <= 2 * _IDS_PER_BLOCK else min(launcher.sms, ceil_div(count, _IDS_PER_BLOCK))
         chunk, keys = ceil_div(count, chunks), experts * self.domain.parts
-        status, histograms, own_slots, self._starts, self._sorted = self.scratch(
-            ctypes.sizeof(C.FaultRecord), chunks * keys * 4, count * 4, starts_bytes(keys), count * 8 * alone
+        histograms, own_slots, self._starts, self._sorted = self.scratch(
+            chunks * keys * 4, count * 4, starts_bytes(keys), count * 8 * alone
         )
         if self.layout:
             self._starts, self._sorted = self.layout.starts, self.layout.sorted
-        if launcher.context.fresh:
-            launcher.context.status = status
         described = C.Ids(ids.data_ptr(), ids.dtype == torch.int64, count, chunk, chunks, experts, self.domain.parts)
         self.publish(described, histograms)
         warps = max(1, min(_WARPS, _SORT_COUNTERS // keys - 2, ceil_div(chunk, 32)))
