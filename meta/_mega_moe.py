@@ -104,12 +104,12 @@ def check(
 ) -> tuple[int, int, int, int, int]:
     """T, H, K, L and I."""
     op = "mega_moe"
-    up, gate_up_bias, down_bias, interleaved, activation, alpha, limit, up_offset, *scales = options
+    up, gate_up_bias, down_bias, interleaved, activation, alpha, limit, up_offset, first, second, third = options
     tokens, hidden, top_k = _checks.routing(op, x, expert_ids, expert_weights)
     dtype, device = (x.dtype,), x.device
     if interleaved and up is not None:
         raise ValueError(f"{op}: interleaved=True needs gate_up as one tensor, got a (gate, up) pair")
-    if scales[0] is None and scales[1] is None and scales[2] is None:
+    if first is None and second is None and third is None:  # no scales
         experts, _, inner = _checks.dimensions(op, "down", down, "[L, H, I]", 3)
         _checks.beside(op, "down", down, "[L, H, I]", (experts, hidden, inner), dtype, device)
         if _checks.known(inner % 8 != 0) or _checks.known(inner == 0):

@@ -158,7 +158,8 @@ def mega_moe(
             The default is T * K. It never changes the result. Quantised experts keep none.
         headroom: SMs to leave free. It never changes the result.
     """
-    up = gate_up_scales = up_scales = down_scales = None
+    up: Any = None
+    gate_up_scales = up_scales = down_scales = None
     if isinstance(gate_up, (tuple, list)):
         if not isinstance(gate_up, Quantized):
             if len(gate_up) != 2:
@@ -172,8 +173,9 @@ def mega_moe(
     if isinstance(down, Quantized):
         down, down_scales = parts("mega_moe", "down", down)
     _require("mega_moe", Tensor, x=x, expert_ids=expert_ids, expert_weights=expert_weights, gate_up=gate_up, down=down)
-    _require_integers("mega_moe", headroom=headroom)
-    _require("mega_moe", bool, interleaved=interleaved)
+    if type(headroom) is not int or type(interleaved) is not bool:  # Decoding feels even these two calls.
+        _require_integers("mega_moe", headroom=headroom)
+        _require("mega_moe", bool, interleaved=interleaved)
     if gate_up_bias is not None:
         _require("mega_moe", Tensor, gate_up_bias=gate_up_bias)
     if down_bias is not None:
@@ -192,7 +194,7 @@ def mega_moe(
         settings = ("geglu",)
     else:
         raise TypeError(f"mega_moe: activation must be torch_ep.SwiGLU(...) or torch_ep.GeGLU(), got {activation!r}")
-    options = up, gate_up_bias, down_bias, interleaved, *settings
+    options: tuple[Any, ...] = up, gate_up_bias, down_bias, interleaved, *settings
     if gate_up_scales is not None or up_scales is not None or down_scales is not None:
         options = *Options(*options)[:-3], gate_up_scales, up_scales, down_scales
     y, _ = _mega_moe.mega_moe(

@@ -58,7 +58,7 @@ def test_dispatch(group, routing, device):
 ValueError: dispatch: x must be [T, H], got [1, 5, 16]
 TypeError: dispatch: x must be torch.bfloat16 or torch.float16 or torch.float32 or torch.float64, got torch.int64
 ValueError: dispatch: x is [T, H] = [5, 12], but H must be a positive multiple of 8
-TypeError: dispatch: x must be of type Tensor, got list
+TypeError: dispatch: x must be of type Tensor or Quantized, got list
 ValueError: dispatch: expert_ids must be [T, K], got [5]
 ValueError: dispatch: expert_ids must be [T, K] = [5, 2], got [4, 2]
 TypeError: dispatch: expert_ids must be torch.int64 or torch.int32, got torch.float32
