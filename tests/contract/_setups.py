@@ -102,9 +102,9 @@ def _in_domains(setups):
     return found + gin(*on_gin)
 
 
-def across(setups):
-    """As `over`, and also on the same forms across domains."""
-    return over(setups + _in_domains(setups))
+def across(setups, may_sync=True):
+    """As `over`, and also on the same forms across domains. Processes without GIN sync with the host there."""
+    return over(setups + [s for s in _in_domains(setups) if may_sync or s.gin or s.how != "processes"])
 
 
 def over(setups):

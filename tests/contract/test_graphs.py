@@ -34,7 +34,7 @@ def _replay(rank, setup, problems, replays):
     return to_cpu(eager[-1])
 
 
-@across(phases(1, 2, 4, 8) + streams(4) + processes(2))
+@across(phases(1, 2, 4, 8) + streams(4) + processes(2), may_sync=False)
 def test_replays_equal_eager_between_other_calls_and_across_the_rounds_wrap(on):
     problems = [make(on, seed=seed) for seed in range(5)]
     replays = 100 if on.size <= 4 and on.setup.how != "processes" else 12
@@ -54,7 +54,7 @@ def _without_sync(rank, setup, problem):
     return to_cpu(result)
 
 
-@across(phases(1, 4) + processes(2))
+@across(phases(1, 4) + processes(2), may_sync=False)
 def test_a_whole_step_never_syncs(on):
     problem = make(on)
     try:

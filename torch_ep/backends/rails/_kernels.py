@@ -39,7 +39,7 @@ class KernelRail:
         self._slot_bytes = config.top_k * 4
         # Loading a module waits for running kernels. Later, one of those could be an exchange that is waiting.
         self._route, self._pack = (
-            {dtype: kernel(Source.of("rails/route.cu", dtype), name, domain.device.index) for dtype in DTYPES}
+            {dtype: kernel(Source.of("route.cu", dtype), name, domain.device.index) for dtype in DTYPES}
             for name in ("ep_route", "ep_pack")
         )
 

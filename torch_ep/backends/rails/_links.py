@@ -57,7 +57,7 @@ class Mapped:
     def __init__(self, domain: Domain, layout: Layout) -> None:
         addresses = torch.tensor(domain.addresses[domain.rank :: domain.ranks], device="cpu")
         domain.view(layout.peers, torch.int64, domain.parts).copy_(addresses)
-        self._kernel = kernel(Source.of("rails/mapped.cu"), "ep_exchange", domain.device.index)
+        self._kernel = kernel(Source.of("exchange.cu"), "ep_exchange", domain.device.index)
 
     def launch(self, launcher: Launcher, params: Any) -> None:
         launcher.run(self._kernel, 1, C.kBarrierThreads, 0, params)

@@ -17,9 +17,8 @@ struct Mapped {
   }
 
   EP_INLINE void put(int peer, Region target, Region source, i64 bytes, bool signalled) const {
-    u32* __restrict__ to = at(peer, target);
-    const u32* __restrict__ from = at(p.domain, source);
-#pragma unroll 8
+    u32* to = at(peer, target);
+    const u32* from = at(p.domain, source);
     for (i64 i = threadIdx.x; i < bytes / 4; i += kThreads) to[i] = from[i];
     // Every thread's words are out before the signal is.
     __threadfence_system();
