@@ -28,15 +28,17 @@ def installed_nccl():
 
 
 @functools.cache
-def build(nccl=None):
+def build():
     """Processes share one build."""
+    include = installed_nccl() / "include"
+    if "#define NCCL_MINOR 28" not in (include / "nccl.h").read_text():
+        pytest.skip("the loopback plugin speaks to NCCL 2.28")
     sources = HERE / "loopback_gin.cpp", HERE / "plugin_abi.h"
     digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()[:16]
     plugin = Path(tempfile.gettempdir(), f"torch_ep_loopback_{os.getuid()}_{digest}.so")
     if not plugin.exists():
         fresh = plugin.with_suffix(f".{os.getpid()}")
         options = "-std=c++20", "-O1", "-Wall", "-Werror", "-shared", "-fPIC", "-Wl,-z,nodelete"
-        include = (nccl or installed_nccl()) / "include"
         subprocess.run(["g++", *options, f"-I{include}", sources[0], "-o", fresh, "-ldl"], check=True)
         fresh.replace(plugin)
     return plugin

@@ -29,17 +29,22 @@ class Unavailable(Exception):
     """Why a group cannot use GIN."""
 
 
+def find_nvcc() -> str | None:
+    from cuda.pathfinder import find_nvidia_binary_utility
+
+    return find_nvidia_binary_utility("nvcc") or shutil.which("nvcc")
+
+
 def build(nccl: Path, arch: str) -> bytes:
     """The shared library, for the `libnccl.so.2` at `nccl`. Needs no GPU, and is cached on disk."""
     from cuda.core.utils import FileStreamProgramCache
-    from cuda.pathfinder import find_nvidia_binary_utility
 
-    nvcc = find_nvidia_binary_utility("nvcc") or shutil.which("nvcc")
-    if nvcc is None:
+    if (nvcc := find_nvcc()) is None:
         raise Unavailable("its kernel is built by nvcc, which was not found")
     source = flatten("rails/gin.cu")
     options = [f"-arch={arch}", f"-I{nccl.parents[1] / 'include'}", f"-L{nccl.parent}", f"-l:{nccl.name}"]
-    options += ["-std=c++17", "--expt-relaxed-constexpr", "-shared", "-Xcompiler=-fPIC"]
+    options += ["-std=c++17", "--expt-relaxed-constexpr", "-shared", "-Xcompiler=-fPIC", "--diag-suppress=177"]
+    options.append(f"-L{Path(nvcc).parents[1] / 'lib'}")  # where nvcc's wheel has the runtime, though it looks in lib64
     key = hashlib.sha256(repr((source, nvcc, options, nccl.stat().st_size, nccl.stat().st_mtime)).encode()).digest()
     with FileStreamProgramCache() as cache, tempfile.TemporaryDirectory() as folder:
         if (library := cache.get(key)) is None:
