@@ -95,11 +95,17 @@ def gin(*shapes):
 
 
 def _in_domains(setups):
-    """Each form of ranks, at its largest size up to 4, as 2 domains of 2 and as domains of 1."""
-    largest = {(s.backend, s.how, s.device): s for s in sorted(setups, key=lambda s: s.size) if 2 <= s.size <= 4}
-    found = [replace(s, domain=size) for s in largest.values() for size in (2, 1) if s.size in (2 * size, 4)]
-    on_gin = [(s.size // s.domain, s.domain) for s in found if (s.backend, s.how) == ("cuda", "processes")]
-    return found + gin(*on_gin)
+    """Each form of ranks at its largest size up to 4: four as 2 domains of 2 and as 4 of 1, two as 2 of 1."""
+    largest = {(s.backend, s.how, s.device): s for s in sorted(setups, key=lambda s: s.size) if s.size in (2, 4)}
+    found = []
+    for setup in largest.values():
+        if setup in processes(2):
+            # Processes on a GPU are slow, so these share the pool of four, and try each way of crossing once.
+            four = replace(setup, size=4, domain=2)
+            found += [four, replace(four, gin="putValue"), replace(four, domain=1, gin="put")]
+        elif setup not in nccl(2):
+            found += [replace(setup, domain=size) for size in (2, 1) if size < setup.size]
+    return found + (gin((2, 2), (4, 1)) if processes(4)[0] in setups else [])
 
 
 def across(setups, may_sync=True):

@@ -25,7 +25,7 @@ from tests.contract._setups import (
 
 @across(ONE_EACH + streams(2) + processes(2) + nccl(2))
 def test_ranks_without_tokens(on):
-    results = verify(on, make(on, [0, 5]), make(on, [0, 0]), make(on, [5, 0]), path="both")
+    results = verify(on, *(make(on, pair * (on.size // 2)) for pair in ([0, 5], [0, 0], [5, 0])), path="both")
     assert results[0]["y"].shape == (0, 128)
     assert results[0]["down"].any()  # It served rank 1.
 

@@ -34,7 +34,7 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 std::atomic<bool> direct{false};
-std::atomic<int> least_delay_us{0}, most_delay_us{0};
+std::atomic<int> least_delay_us{0}, most_delay_us{0}, signalled_delay_us{0};
 std::atomic<uint64_t> counts[4];
 enum Count { kBytes, kValues, kSignals, kOvertakes };
 
@@ -164,7 +164,8 @@ struct Comm {
   void post(Write write) {
     const std::lock_guard lock(mutex);
     const int delay = std::uniform_int_distribution<int>(least_delay_us, most_delay_us)(random);
-    write.due = Clock::now() + std::chrono::microseconds(delay);
+    write.due =
+        Clock::now() + std::chrono::microseconds(delay + (write.header.signal_region < 0 ? 0 : +signalled_delay_us));
     waiting.push_back(write);
     counts[kBytes] += write.header.bytes;
     counts[kSignals] += write.header.signal_region >= 0;
@@ -418,6 +419,8 @@ GinPlugin ncclGinPlugin_v11 = {
 void loopback_set_direct(bool on) { direct = on; }
 
 void loopback_set_delay(int least_us, int most_us) { least_delay_us = least_us, most_delay_us = most_us; }
+
+void loopback_hold_signalled(int more_us) { signalled_delay_us = more_us; }
 
 uint64_t loopback_count(int which) { return counts[which]; }
 

@@ -93,6 +93,29 @@ def test_reset_waits_for_writes_in_flight(on):
     check(on, problem, results)
 
 
+def _rows_held_up(rank, setup, problem):
+    mine = problem.local(rank, setup.device)
+    with setup.group(problem, timeout=2.0) as group:
+        forward(group, mine, "routed", capacity=1000)
+        group.check()
+        host_barrier()
+        _loopback.plugin().loopback_hold_signalled(2_500_000 * (rank == 1))
+        error = caught(group, lambda: forward(group, mine, "routed", capacity=1000))
+        _loopback.plugin().loopback_hold_signalled(0)
+        group.reset()
+        result = to_cpu(step(group, mine, path="routed"))
+        group.check()
+    return error, result
+
+
+@over(gin((2, 2))[:1])
+def test_flags_that_arrive_without_their_rows_are_a_fault_on_all_ranks(on):
+    problem = make(on)
+    errors, results = zip(*on(_rows_held_up, problem), strict=True)
+    assert all("on rank 3" in str(error) and "did not deliver their rows" in str(error) for error in errors), errors
+    check(on, problem, results, "routed")
+
+
 def _without_gin(rank, setup, problem):
     with warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always")
@@ -106,7 +129,7 @@ def _without_gin(rank, setup, problem):
     return result, [str(each.message) for each in seen if "torch_ep" in str(each.message)]
 
 
-@over(processes(2))
+@over(processes(4))
 def test_without_gin_the_group_says_so_and_uses_collectives(on):
     if torch.cuda.device_count() > 1:
         pytest.skip("only ranks that share a GPU are sure to be without GIN")
