@@ -12,7 +12,7 @@ from tests.contract._setups import gin, host_barrier, over, processes
 from tests.rails import _loopback
 from torch_ep.testing import capture
 
-ROUNDS = 200
+ROUNDS, REPLAYS = 20, 10  # Time slices make a round take tens of milliseconds.
 
 
 def _since(before):
@@ -21,10 +21,11 @@ def _since(before):
 
 def _rounds(rank, setup, problem):
     with setup.group(problem) as group:
-        group._backend.set_round(2**24 - ROUNDS // 32)
+        group._backend.set_round(2**24 - REPLAYS // 2)
         before = _loopback.counts()
         replay = capture(lambda: [torch_ep.rail_barrier(group, tag=turn % 16) for turn in range(ROUNDS)])
-        replay()
+        for _ in range(REPLAYS):
+            replay()
         group.check()
 
         host_barrier()
@@ -39,9 +40,9 @@ def _rounds(rank, setup, problem):
 
 
 @over(gin((4, 1)))
-def test_rounds_pass_and_replay_with_no_signal_and_none_leaves_early(on):
+def test_200_rounds_pass_and_replay_with_no_signal_and_none_leaves_early(on):
     counts, arrivals, leavings = zip(*on(_rounds, make(on)), strict=True)
-    flags = (2 * ROUNDS + 1) * (on.size - 1)
+    flags = ((1 + REPLAYS) * ROUNDS + 1) * (on.size - 1)
     for each in counts:
         assert (each["bytes"], each["signals"]) == (4 * flags, 0)
         assert each["values"] == (flags if on.setup.gin == "putValue" else 0)
