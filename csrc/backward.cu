@@ -32,16 +32,11 @@ struct Backward {
     return finished(p.stream, min(lane, kPhases - 1), lane < kPhases ? w - p.stream.ring : -1);
   }
 
-  // Lane i waits for phase i of the same window, if it makes an input. With no pull to do so, lane 8 + i waits for
-  // phase i of the last window that had rows in the ring slot.
+  // Lane i waits for phase i of the same window, if it makes an input.
   EP_INLINE Goal goal(const Place& place, int lane) const {
-    const Stream& s = p.stream;
-    int w = lane < min(place.phase, int(kTokenGrad)) ? place.window : -1;
-    if (s.gather && place.phase < kTokenGrad && lane >= 8 + kTokenGrad && lane < 8 + kPhases) {
-      for (w = place.window - s.ring; w >= 0 && s.windows[w].rows == 0;) w -= s.ring;
-    }
-    const Goal carry = Products{p}.carry_goal(s.windows[place.window]);
-    return lane == 31 && place.phase == kProducts ? carry : finished(s, lane % 8, w);
+    const Goal input = finished(p.stream, lane, lane < min(place.phase, int(kTokenGrad)) ? place.window : -1);
+    const Goal carry = Products{p}.carry_goal(p.stream.windows[place.window]);
+    return lane == 31 && place.phase == kProducts ? carry : input;
   }
 
   EP_INLINE bool saved(const Window& window) const { return window.first_row + window.rows <= p.stream.saved_rows; }
@@ -74,11 +69,6 @@ struct Backward {
     return task.phase == kProducts ? Products{p}.operands(task) : row_operands(task);
   }
 
-  EP_INLINE RowSource row_source(int map) const {
-    const bool tokens = map == kTokenRing || map == kTokenDeep;
-    return {tokens ? p.stream.tokens : p.grads, tokens ? p.stream.token_stride : p.grad_stride, kHidden};
-  }
-
   EP_INLINE void load(Loader& loader, const Task& task) const { loader.load(task, operands(task)); }
 
   EP_INLINE void run(const Multiplier& multiplier, const Task& task, int number, Group group) const {
@@ -90,7 +80,8 @@ struct Backward {
     const auto bias = [&](int part, int feature) {
       return task.phase == kRecompute ? gate_up_bias(p.stream, task, part, feature) : 0.f;
     };
-    const Output output = multiply_rows<kPlain, kTransposedA>(multiplier, task, number, group, [&] { return row_operands(task); }, bias, words, word_source);
+    const Output output = multiply_rows<kPlain, kTransposedA>(
+        multiplier, task, number, group, [&] { return row_operands(task); }, bias, words, word_source);
     if (task.phase == kHiddenGrad) {
       hidden.write(output, words);
     } else if (task.phase == kTokenGrad) {

@@ -33,7 +33,7 @@ struct Fp8Forward : ForwardOrder {
   }
 
   EP_INLINE const float* weight_scales(const Task& task, int part, int line) const {
-    const Box first = operands(task).a(0, 0), second = operands(task).a(0, 1), box = part ? second : first;
+    const Box box = operands(task).a(0, part);
     return static_cast<const float*>(scale_address(p.stream, task.expert, box.map, box.line + line, 0));
   }
 
@@ -42,22 +42,20 @@ struct Fp8Forward : ForwardOrder {
     prefetch_l2(weight_scales(task, 1, 0));
     const float* scales = row_scales(task.phase == kGateUp, task.ring_slot, 0) + task.n;
     loader.load(task, operands(task), task.width * 4, [&](const Stage& stage, int i) {
-      bulk_load(shared_address(control().row_scales[stage.index]), scales + i * p.stream.window_rows, task.width * 4, stage.full());
+      bulk_load(shared_address(control().row_scales[stage.index]), scales + i * p.stream.window_rows, task.width * 4,
+                stage.full());
     });
   }
 
   EP_INLINE void run(const Multiplier& multiplier, const Task& task, int, Group group) const {
     RowWords origins{group};
     origins.load(p.stream.origins, task);
-    const float* scales[2] = {weight_scales(task, group.index, group.warp() * 16),
-                              weight_scales(task, group.index, group.warp() * 16 + kBox)};
+    const auto scales = [&](int half) { return weight_scales(task, group.index, half * kBox + group.warp() * 16); };
     Accumulators acc;
     by_width<16>(task, [&](auto width, Stage stage, int depth) {
       fp8_loop<width.kValue>(context, multiplier, group, acc, stage, depth, scales);
     });
-    const auto own_bias = [&](int half, int feature) { return bias(task, group.index, half * kBox + feature); };
-    if (p.stream.gate_up_bias || p.stream.down_bias) acc.add(PerFeature(group, own_bias));
-    const Output output(group, acc);
+    const Output output = with_bias(acc, task, group);
     if (task.phase == kGateUp) {
       write_activations(group, output, task);
     } else {
@@ -69,12 +67,14 @@ struct Fp8Forward : ForwardOrder {
   // A tile is exactly one block of 128 activations, and sixteen lanes hold a row's.
   EP_INLINE void write_activations(Group group, const Output& output, const Task& task) const {
     const int slot = task.window % p.activation_windows;
-    char* ring = reinterpret_cast<char*>(p.activation_ring) + (i64(slot) * p.stream.window_rows + task.n) * kIntermediate;
+    char* ring =
+        reinterpret_cast<char*>(p.activation_ring) + (i64(slot) * p.stream.window_rows + task.n) * kIntermediate;
     float* scales = row_scales(false, slot, task.m) + task.n;
     read_gate_up(group, output, task, [&](int row, int feature, bool inside, const GateUp& hidden) {
       float values[8];
 #pragma unroll
-      for (int i = 0; i < 8; ++i) values[i] = inside ? activate(p.stream.activation, hidden.gate(i), hidden.up(i)).value : 0.f;
+      for (int i = 0; i < 8; ++i)
+        values[i] = inside ? activate(p.stream.activation, hidden.gate(i), hidden.up(i)).value : 0.f;
       const Fp8Piece piece = quantize_fp8(values);
       if (!inside) return;
       *reinterpret_cast<uint2*>(ring + row * kIntermediate + feature) = piece.bytes;

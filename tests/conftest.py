@@ -1,4 +1,5 @@
 import os
+from unittest import mock
 
 # CUDA reads this once, when it starts. Ranks on streams need a hardware queue each.
 os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
@@ -37,7 +38,9 @@ def ranks():
         pool = pools.pop(key, None)
         while pools and world_size + sum(size for size, _, _ in pools) > MAX_IDLE_PROCESSES:
             pools.pop(next(iter(pools))).close()
-        pools[key] = Pool(*key) if pool is None or pool.closed else pool
+        # With 32 queues each, one GPU runs out of room for processes at about twenty.
+        with mock.patch.dict(os.environ, CUDA_DEVICE_MAX_CONNECTIONS="8"):
+            pools[key] = Pool(*key) if pool is None or pool.closed else pool
         return pools[key].run(fn, args, timeout)
 
     yield run

@@ -42,7 +42,8 @@ class Output {
 #pragma unroll
     for (int i = 0; i < kPieces; ++i) {
       const uint2 at = place(i);
-      pieces[i] = *reinterpret_cast<const Vector*>(shared().transposed[kBoth ? at.y / 16 : group_.index] + offset(at.x, at.y % 16));
+      pieces[i] = *reinterpret_cast<const Vector*>(shared().transposed[kBoth ? at.y / 16 : group_.index] +
+                                                   offset(at.x, at.y % 16));
     }
     kBoth ? Group::sync_both() : group_.sync();
   }

@@ -13,29 +13,32 @@ class Loader {
   // `more(stage, i)` may add `more_bytes` of its own to the i-th stage.
   template <class More>
   EP_INLINE void load(const Task& task, const Operands& operands, int more_bytes, More more) {
-    const bool deep = operands.layout == kTransposedBoth, packed = kExpands && !deep;
-    const int a_bytes = is_gathered(stream_, operands.a_map[0]) ? 0 : packed ? kPackedBytes : kPart * kLineBytes;
-    const int a_offset = packed ? kBoxBytes : 0, a_z = deep ? task.ring_slot : task.expert;
-    const int lines = deep ? kBox : kRowBox;
-    const int b_lines = is_gathered(stream_, operands.b_map) ? 0 : (task.width + lines - 1) & -lines;
+    const bool deep = operands.layout == kTransposedBoth;
+    const int a_bytes = deep ? kBoxBytes : kPackedBytes, a_offset = kExpands && !deep ? kBoxBytes : 0;
+    const int a_z = deep ? task.ring_slot : task.expert;
+    const int lines = deep ? kBox : kRowBox, b_lines = (task.width + lines - 1) & -lines;
     for (int i = 0; i < task.depth; ++i) {
       mbarrier_wait(context_, stage_.empty(), stage_.parity ^ 1);
-      mbarrier_expect(stage_.full(), 2 * a_bytes + b_lines * kLineBytes + more_bytes);
+      mbarrier_expect(stage_.full(), 2 * a_bytes + kRowSlabs * b_lines * kLineBytes + more_bytes);
+      // Tensor maps count in 16-bit words, whatever those hold.
 #pragma unroll
       for (int part = 0; part < 2; ++part) {
-        // Tensor maps count in 16-bit words, whatever those hold.
         const Box box = operands.a(i, part);
-        const int x = packed ? box.column / (16 / kWeightBits) : box.column;
-        if (a_bytes) tensor_load(stage_.a() + a_offset + part * a_bytes, maps_.map[box.map], x, box.line, a_z, stage_.full());
+        const int x = deep ? box.column : box.column / (16 / kWeightBits);
+        tensor_load(stage_.a() + a_offset + part * a_bytes, maps_.map[box.map], x, box.line, a_z, stage_.full());
       }
 #pragma unroll 1
       for (int line = block_in_cluster() * lines; line < b_lines; line += stream_.blocks * lines) {
-        const int n = task.n + line, k = operands.b_k(i), x = deep ? n : k, y = deep ? k : n;
-        const u32 target = stage_.b() + line * kLineBytes;
-        if (stream_.blocks == 2) {
-          tensor_load_pair(target, maps_.map[operands.b_map], x, y, task.ring_slot, stage_.full());
-        } else {
-          tensor_load(target, maps_.map[operands.b_map], x, y, task.ring_slot, stage_.full());
+#pragma unroll
+        for (int slab = 0; slab < kRowSlabs; ++slab) {
+          const int n = task.n + line, k = operands.b_k(i) / (16 / kRowBits) + slab * kBox;
+          const int x = deep ? n : k, y = deep ? k : n;
+          const u32 target = stage_.b() + slab * kSlabBytes + line * kLineBytes;
+          if (stream_.blocks == 2) {
+            tensor_load_pair(target, maps_.map[operands.b_map], x, y, task.ring_slot, stage_.full());
+          } else {
+            tensor_load(target, maps_.map[operands.b_map], x, y, task.ring_slot, stage_.full());
+          }
         }
       }
       more(stage_, i);

@@ -157,8 +157,6 @@ class Multiplier {
     const u32 operands = describe_operand(stage.a());
     // A thread that gives up first lets its steps finish. Left to insert that wait, ptxas serialises every wgmma.
     spin_until(context_, [&] { return mbarrier_try<false>(stage.full(), stage.parity); }, [] { wgmma_wait<0>(); });
-    // Gathered rows are ordinary writes, and the tensor cores read through another proxy.
-    if (stream_.gather) fence_shared_proxy();
     return operands;
   }
 

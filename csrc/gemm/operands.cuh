@@ -30,20 +30,15 @@ struct Operands {
     return {layout, {a_map, a_map}, {2 * task.m * kPart, (2 * task.m + 1) * kPart}, b_map};
   }
 
-  EP_INLINE int a_k(int stage) const { return first_k + (stage >= second ? stage - second : stage) * kBox; }
+  EP_INLINE int a_k(int stage) const { return first_k + (stage >= second ? stage - second : stage) * kDepth; }
 
   EP_INLINE int b_k(int stage) const { return a_k(stage) + (stage >= second ? b_skip : 0); }
 
   EP_INLINE Box a(int stage, int part) const {
-    const int map = a_map[part] + (stage >= second);
-    return layout == kPlain ? Box{map, a_k(stage), a_m[part]} : Box{map, a_m[part], a_k(stage)};
+    // Selected, since an array with an index that varies would live in local memory.
+    const int map = (part ? a_map[1] : a_map[0]) + (stage >= second), m = part ? a_m[1] : a_m[0];
+    return layout == kPlain ? Box{map, a_k(stage), m} : Box{map, m, a_k(stage)};
   }
 };
-
-// Whether an operand skips its ring, and is gathered straight from the caller's tensor.
-EP_INLINE bool is_gathered(const Stream& stream, int map) {
-  constexpr u32 kPulled = 1 << kTokenRing | 1 << kGradRing | 1 << kTokenDeep | 1 << kGradDeep;
-  return !kCooperative && stream.gather && kPulled >> map & 1;
-}
 
 }  // namespace ep

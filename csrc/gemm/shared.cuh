@@ -9,25 +9,30 @@
 namespace ep {
 
 // A tile of weights has two parts. As a rule one warpgroup multiplies both, and the two groups take turns by task.
-// With FP8 arithmetic they cooperate instead, on parts twice the size.
+// In a forward pass on quantised weights they cooperate instead, on parts twice the size.
 #ifndef EP_COOPERATIVE
 #define EP_COOPERATIVE 0
 #endif
 constexpr bool kCooperative = EP_COOPERATIVE;
 constexpr int kGroupsPerTask = kCooperative ? 2 : 1;
-constexpr int kPart = kGroupsPerTask * kBox;                    // weight rows
-constexpr int kRows = kCooperative ? kFp8TileRows : kTileRows;  // routed rows, at most
-constexpr int kDepth = kCooperative ? 2 * kBox : kBox;          // of a stage: one line's elements
+constexpr int kPart = kGroupsPerTask * kBox;                        // weight rows
+constexpr int kRows = kCooperative ? kCooperativeRows : kTileRows;  // routed rows, at most
+constexpr int kDepth = kCooperative ? 2 * kBox : kBox;              // of a stage, in elements
 
-// Narrow weights that meet 16-bit rows are expanded in shared memory.
+// The backward expands narrow weights in shared memory. Only FP8's forward has narrow rows too.
 constexpr int kWeightBits = EP_WEIGHT_BITS;
 constexpr bool kExpands = kWeightBits < 16 && !kCooperative;
-constexpr int kPackedBytes = kBox * kBox * kWeightBits / 8;
+constexpr int kRowBits = kCooperative && kWeightBits == 8 ? 8 : 16;
 
+// A stage is two parts of weights, then the rows, in slabs that are one line deep.
 constexpr int kStages = EP_STAGES;
 constexpr int kLineBytes = kBox * 2;
 constexpr int kBoxBytes = kBox * kLineBytes;
-constexpr int kStageBytes = (2 * kPart + kRows) * kLineBytes;
+constexpr int kPackedBytes = kPart * kDepth * kWeightBits / 8;  // of a part, as it is loaded
+constexpr int kPartBytes = kExpands ? kBoxBytes : kPackedBytes;
+constexpr int kRowSlabs = kDepth * kRowBits / 8 / kLineBytes;
+constexpr int kSlabBytes = kRows * kLineBytes;
+constexpr int kStageBytes = 2 * kPartBytes + kRowSlabs * kSlabBytes;
 constexpr int kGroupThreads = 128;
 constexpr int kChunkRows = 32;  // rows that the epilogue transposes at a time
 constexpr int kPullWarps = 2;
@@ -54,7 +59,7 @@ struct alignas(16) Task {
 
 struct SharedControl {
   Task tasks[kQueue];
-  float row_scales[kCooperative ? kStages : 1][kCooperative ? kRows : 4];
+  float row_scales[kRowBits == 8 ? kStages : 1][kRowBits == 8 ? kRows : 4];
   i64 row_info[2][kRows];
   u64 full[kStages];
   u64 empty[kStages];
@@ -101,7 +106,7 @@ struct Stage {
   }
 
   EP_INLINE u32 a() const { return shared_address(shared().stages[index]); }
-  EP_INLINE u32 b() const { return a() + 2 * kPart * kLineBytes; }
+  EP_INLINE u32 b() const { return a() + 2 * kPartBytes; }
   EP_INLINE u32 full() const { return shared_address(&control().full[index]); }
   EP_INLINE u32 empty() const { return shared_address(&control().empty[index]); }
 };

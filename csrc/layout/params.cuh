@@ -11,13 +11,13 @@ namespace ep {
 
 using Region = i64;
 
-constexpr int kTags = 17;           // 16 for users, then the ops' own
-constexpr int kTileFeatures = 128;  // a GEMM tile is this many weight rows,
-constexpr int kTileRows = 192;      // by up to this many routed rows
-constexpr int kFp8TileRows = 128;  // with FP8 arithmetic: twice the weight rows, by this many
-constexpr int kBox = 64;            // elements in one 128-byte line of a swizzled TMA box
-constexpr int kRowBox = 32;         // routed rows in one TMA box
-constexpr int kCounters = 8;        // per window
+constexpr int kTags = 17;              // 16 for users, then the ops' own
+constexpr int kTileFeatures = 128;     // a GEMM tile is this many weight rows,
+constexpr int kTileRows = 192;         // by up to this many routed rows
+constexpr int kCooperativeRows = 128;  // or, for a quantised forward, twice the weight rows, by this many
+constexpr int kBox = 64;               // elements in one 128-byte line of a swizzled TMA box
+constexpr int kRowBox = 32;            // routed rows in one TMA box
+constexpr int kCounters = 8;           // per window
 constexpr int kBarrierThreads = 128;
 constexpr int kRoutingThreads = 1024;
 constexpr int kCopyThreads = 512;
@@ -241,7 +241,6 @@ struct Stream {
   int pull_rows;  // per ticket
   int opening;    // pull tickets that every warp takes before the GEMMs start
   int saved_rows;
-  int gather;  // a rank alone: no rows are pulled, since the GEMMs read them where they are
 };
 
 struct ForwardParams {

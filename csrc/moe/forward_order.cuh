@@ -39,13 +39,19 @@ struct ForwardOrder {
     return task.phase == kGateUp ? gate_up_operands(task) : Operands::of(task, kDownLayout, kDown, kHiddenRing);
   }
 
-  EP_INLINE RowSource row_source(int) const { return {p.stream.tokens, p.stream.token_stride, kHidden}; }
-
   EP_INLINE float bias(const Task& task, int part, int feature) const {
     if (task.phase == kGateUp) return gate_up_bias(p.stream, task, part, feature);
     feature += (2 * task.m + part) * kPart;
     const u16* bias = p.stream.down_bias;
     return bias && feature < kHidden ? widen(bias[i64(task.expert) * kHidden + feature]) : 0.f;
+  }
+
+  // For groups that cooperate: this one's part of the tile.
+  EP_INLINE Output with_bias(Accumulators& acc, const Task& task, Group group) const {
+    if (has_bias(p.stream)) {
+      acc.add(PerFeature(group, [&](int half, int feature) { return bias(task, group.index, half * kBox + feature); }));
+    }
+    return {group, acc};
   }
 
   // GEMM 2 only frees a ring slot: its results are published by the barrier that follows the kernel.

@@ -27,20 +27,25 @@ EP_INLINE void describe_rows(Task& task, const Window& window, int index, int de
   task.depth = depth;
 }
 
-EP_INLINE const char* token_address(const Context& context, const Stream& stream, int origin, Region region, i64 stride) {
+EP_INLINE const char* token_address(const Context& context, const Stream& stream, int origin, Region region,
+                                    i64 stride) {
   const Origin from(origin, stream.rank_slots);
   return on_rank<const char>(context, from.rank, region) + from.slot / stream.top_k * stride;
 }
 
 EP_INLINE void pull_into(const Context& context, const Stream& stream, RowMover& mover, int origin, Region region,
                          i64 stride, u16* target, int rows) {
-  mover.gather(token_address(context, stream, origin, region, stride), reinterpret_cast<char*>(target), rows, kHidden * 2);
+  mover.gather(token_address(context, stream, origin, region, stride), reinterpret_cast<char*>(target), rows,
+               kHidden * 2);
 }
 
 EP_INLINE Operands gate_up_operands(const Task& task) {
   if (kInterleaved) return Operands::of(task, kGateUpLayout, kGate, kTokenRing);
   return {kGateUpLayout, {kGate, kUp}, {task.m * kPart, task.m * kPart}, kTokenRing};
 }
+
+// Decided at run time: behind a branch, ptxas adds a bias in place, and otherwise it spills.
+EP_INLINE bool has_bias(const Stream& stream) { return stream.gate_up_bias || stream.down_bias; }
 
 EP_INLINE float gate_up_bias(const Stream& stream, const Task& task, int part, int feature) {
   const int within = (kInterleaved ? 2 * task.m + part : task.m) * kPart + feature;
@@ -81,8 +86,8 @@ EP_INLINE void push_results(const Context& context, const Stream& stream, const 
 
 // A GEMM of weights by rows, in the first layout or the second. GEMMs of one layout share their main loops.
 template <Layout kFirst, Layout kSecond, class Locate, class Bias>
-EP_INLINE Output multiply_rows(const Multiplier& multiplier, const Task& task, int number, Group group, Locate locate, Bias bias,
- RowWords& words, const void* word_source) {
+EP_INLINE Output multiply_rows(const Multiplier& multiplier, const Task& task, int number, Group group, Locate locate,
+                               Bias bias, RowWords& words, const void* word_source) {
   // The expander has no registers to spare, and then the words wait until after the loop.
   if constexpr (!kExpands) words.load(word_source, task);
   Accumulators acc;
@@ -91,7 +96,7 @@ EP_INLINE Output multiply_rows(const Multiplier& multiplier, const Task& task, i
   } else {
     multiplier.multiply<kSecond>(acc, task, locate, number);
   }
-  if (multiplier.stream().gate_up_bias || multiplier.stream().down_bias) acc.add(PerFeature(group, bias));
+  if (has_bias(multiplier.stream())) acc.add(PerFeature(group, bias));
   const Output output(group, acc);
   if constexpr (kExpands) words.load(word_source, task);
   return output;

@@ -91,17 +91,6 @@ EP_INLINE void fence_global_proxy() { asm volatile("fence.proxy.async.global;" :
 // The same for shared memory, which the tensor cores also read through that proxy.
 EP_INLINE void fence_shared_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// Copies 16 bytes or, if not `valid`, reads nothing and writes zeros.
-EP_INLINE void copy_or_zero(u32 target, const void* source, bool valid) {
-  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(valid ? 16 : 0)
-               : "memory");
-}
-
-// Arrives once this thread's `copy_or_zero`s have landed.
-EP_INLINE void mbarrier_arrive_after_copies(u32 barrier) {
-  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
-}
-
 // A kernel may be launched before the one ahead of it in its op has ended. This waits for that, and for its writes.
 EP_INLINE void await_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
@@ -117,6 +106,12 @@ EP_INLINE void bulk_store(void* target, u32 source, int bytes) {
   asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2; cp.async.bulk.commit_group;" ::"l"(target),
                "r"(source), "r"(bytes)
                : "memory");
+}
+
+// Brings the 16-byte pieces from `begin` up to `end` into L2.
+EP_INLINE void bulk_prefetch(const void* begin, const void* end) {
+  const u64 first = reinterpret_cast<u64>(begin) / 16 * 16, last = reinterpret_cast<u64>(end) / 16 * 16;
+  if (first < last) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(u32(last - first)));
 }
 
 // This thread's bulk stores have read their source.

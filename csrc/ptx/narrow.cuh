@@ -58,7 +58,9 @@ EP_INLINE Fp8Piece quantize_fp8(const float (&values)[8]) {
   u16 pairs[4];
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pairs[i]) : "f"(values[2 * i + 1] * inverse), "f"(values[2 * i] * inverse));
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;"
+        : "=h"(pairs[i])
+        : "f"(values[2 * i + 1] * inverse), "f"(values[2 * i] * inverse));
   }
   return {{pairs[0] | u32(pairs[1]) << 16, pairs[2] | u32(pairs[3]) << 16}, scale};
 }

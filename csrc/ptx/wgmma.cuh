@@ -48,16 +48,18 @@ constexpr u32 kDescriptorHigh = 1u << 30 | 1024 >> 4;
 #define EP_D192 EP_D176 ", %88, %89, %90, %91, %92, %93, %94, %95"
 
 #define EP_BIND4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
-#define EP_BIND24(i) EP_BIND4(i), EP_BIND4(i + 4), EP_BIND4(i + 8), EP_BIND4(i + 12), EP_BIND4(i + 16), EP_BIND4(i + 20)
-#define EP_STEP(N)                                                                                    \
-  "mov.b64 a, {x, %100}; mov.b64 b, {y, %100}; add.u32 x, x, %101; add.u32 y, y, %102;"                \
-  "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." EP_ELEMENT "." EP_ELEMENT " {" EP_D##N "}, a, b, 1, 1, 1, %98, %99;"
-#define EP_STEPS(steps)                                                                          \
-  asm volatile("{ .reg .b64 a, b; .reg .b32 x, y; mov.b32 x, %96; mov.b32 y, %97;" steps "}" \
-               : EP_BIND24(0), EP_BIND24(24), EP_BIND24(48), EP_BIND24(72)                       \
+#define EP_BIND16(i) EP_BIND4(i), EP_BIND4(i + 4), EP_BIND4(i + 8), EP_BIND4(i + 12)
+#define EP_BIND32(i) EP_BIND16(i), EP_BIND16(i + 16)
+#define EP_STEP(N)                                                                         \
+  "mov.b64 a, {x, %100}; mov.b64 b, {y, %100}; add.u32 x, x, %101; add.u32 y, y, %102;"    \
+  "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." EP_ELEMENT "." EP_ELEMENT " {" EP_D##N \
+      "}, a, b, 1, 1, 1, %98, %99;"
+#define EP_STEPS(steps)                                                                              \
+  asm volatile("{ .reg .b64 a, b; .reg .b32 x, y; mov.b32 x, %96; mov.b32 y, %97;" steps "}"         \
+               : EP_BIND32(0), EP_BIND32(32), EP_BIND32(64)                                          \
                : "r"(a), "r"(b), "n"(int(kTransposeA)), "n"(int(kTransposeB)), "n"(kDescriptorHigh), \
                  "n"(step_of(kTransposeA)), "n"(step_of(kTransposeB)))
-#define EP_WGMMA(N)                                              \
+#define EP_WGMMA(N)                                           \
   if constexpr (kN == N && kSteps == 1) EP_STEPS(EP_STEP(N)); \
   if constexpr (kN == N && kSteps == 4) EP_STEPS(EP_STEP(N) EP_STEP(N) EP_STEP(N) EP_STEP(N))
 
@@ -84,15 +86,14 @@ EP_INLINE void wgmma(float* d, u32 a, u32 b) {
   EP_WGMMA(192);
 }
 
-#define EP_SET8(i) "=f"(d[i]), "=f"(d[i + 1]), "=f"(d[i + 2]), "=f"(d[i + 3]), "=f"(d[i + 4]), "=f"(d[i + 5]), "=f"(d[i + 6]), "=f"(d[i + 7])
-#define EP_FP8_STEP(N, add)                                                            \
+#define EP_FP8_STEP(N, add)                                                     \
   "mov.b64 a, {x, %66}; mov.b64 b, {y, %66}; add.u32 x, x, 2; add.u32 y, y, 2;" \
   "wgmma.mma_async.sync.aligned.m64n" #N "k32.f32.e4m3.e4m3 {" EP_D##N "}, a, b, " #add ", 1, 1;"
-#define EP_WGMMA_FP8(N)                                                                                            \
-  if constexpr (kN == N)                                                                                           \
+#define EP_WGMMA_FP8(N)                                                                                                \
+  if constexpr (kN == N)                                                                                               \
   asm volatile("{ .reg .b64 a, b; .reg .b32 x, y; mov.b32 x, %64; mov.b32 y, %65;" EP_FP8_STEP(N, 0) EP_FP8_STEP(N, 1) \
-                   EP_FP8_STEP(N, 1) EP_FP8_STEP(N, 1) "}"                                                         \
-               : EP_SET8(0), EP_SET8(8), EP_SET8(16), EP_SET8(24), EP_SET8(32), EP_SET8(40), EP_SET8(48), EP_SET8(56) \
+                   EP_FP8_STEP(N, 1) EP_FP8_STEP(N, 1) "}"                                                             \
+               : EP_BIND32(0), EP_BIND32(32)                                                                           \
                : "r"(a), "r"(b), "n"(kDescriptorHigh))
 
 // d[64][kN] = a[64][128] * b[kN][128], in FP8.
@@ -107,6 +108,33 @@ EP_INLINE void wgmma_fp8(float* d, u32 a, u32 b) {
   EP_WGMMA_FP8(96);
   EP_WGMMA_FP8(112);
   EP_WGMMA_FP8(128);
+}
+
+#define EP_PASS4(i) "r"(a[i][0]), "r"(a[i][1]), "r"(a[i][2]), "r"(a[i][3])
+#define EP_REGISTER_STEP(N, a)                                                                      \
+  "mov.b64 b, {y, %81}; add.u32 y, y, 2;"                                                           \
+  "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." EP_ELEMENT "." EP_ELEMENT " {" EP_D##N "}, {" a \
+                                                                                           "}, b, 1, 1, 1, 0;"
+#define EP_WGMMA_REGISTERS(N)                                                                          \
+  if constexpr (kN == N)                                                                               \
+  asm volatile("{ .reg .b64 b; .reg .b32 y; mov.b32 y, %80;" EP_REGISTER_STEP(N, "%64, %65, %66, %67") \
+                   EP_REGISTER_STEP(N, "%68, %69, %70, %71") EP_REGISTER_STEP(N, "%72, %73, %74, %75") \
+                       EP_REGISTER_STEP(N, "%76, %77, %78, %79") "}"                                   \
+               : EP_BIND32(0), EP_BIND32(32)                                                           \
+               : EP_PASS4(0), EP_PASS4(1), EP_PASS4(2), EP_PASS4(3), "r"(b), "n"(kDescriptorHigh))
+
+// d[64][kN] += a[64][64] * b[kN][64], with `a` as this thread's fragments of four steps.
+template <int kN>
+EP_INLINE void wgmma_from_registers(float* d, const u32 (*a)[4], u32 b) {
+  static_assert(kN % 16 == 0 && kN >= 16 && kN <= 128);
+  EP_WGMMA_REGISTERS(16);
+  EP_WGMMA_REGISTERS(32);
+  EP_WGMMA_REGISTERS(48);
+  EP_WGMMA_REGISTERS(64);
+  EP_WGMMA_REGISTERS(80);
+  EP_WGMMA_REGISTERS(96);
+  EP_WGMMA_REGISTERS(112);
+  EP_WGMMA_REGISTERS(128);
 }
 
 // Stores four 8 x 8 matrices, transposed. Lane l gives the address of line l % 8 of matrix l / 8.

@@ -1,3 +1,4 @@
+// For the backward, which needs the weights' transposes, and only 16-bit wgmma reads those.
 // Turns a stage's packed weights into 16-bit ones, in place, while the tensor cores work on the stage before.
 //
 // TMA leaves both packed boxes where the second 16-bit box will be. A thread expands half a line of each.
@@ -15,14 +16,7 @@ class Expander {
  public:
   EP_INLINE Expander(const Stream& stream, const Task& task, Locate locate, Group group)
       : stream_(stream), locate_(locate), group_(group), expert_(task.expert) {
-    if constexpr (kExpands) {
-      // A line's scales are contiguous, and then no stage waits for device memory.
-      if (locate().layout == kPlain) {
-#pragma unroll 1
-        for (int i = group.thread % 2 * 16; i < task.depth; i += 32) prefetch_l2(scale_of(i, 0)), prefetch_l2(scale_of(i, 1));
-      }
-      fetch_scales(0);
-    }
+    if constexpr (kExpands) fetch_scales(0);
   }
 
   EP_INLINE void expand(const Stage& stage, int i) {
@@ -33,12 +27,14 @@ class Expander {
       Vector packed[kVectors];
 #pragma unroll
       for (int v = 0; v < kVectors; ++v) {
-        packed[v] = reinterpret_cast<const Vector*>(boxes + kBoxBytes + part * kPackedBytes)[group_.thread * kVectors + v];
+        packed[v] =
+            reinterpret_cast<const Vector*>(boxes + kBoxBytes + part * kPackedBytes)[group_.thread * kVectors + v];
       }
       if (part == 1) group_.sync();  // all packed weights have been read
       Vector* target = reinterpret_cast<Vector*>(boxes + part * kBoxBytes + line * kLineBytes);
 #pragma unroll
-      for (int j = 0; j < 4; ++j) target[(group_.thread % 2 * 4 + j) ^ line % 8] = expand_eight(packed, j, scales_[part]);
+      for (int j = 0; j < 4; ++j)
+        target[(group_.thread % 2 * 4 + j) ^ line % 8] = expand_eight(packed, j, scales_[part]);
     }
     fence_shared_proxy();
     fetch_scales(i + 1);
@@ -61,7 +57,9 @@ class Expander {
     return scale_address(stream_, expert_, box.map, box.line + group_.thread / 2, box.column + group_.thread % 2 * 32);
   }
 
-  EP_INLINE void fetch_scales(int i) { scales_[0] = load_scale(scale_of(i, 0)), scales_[1] = load_scale(scale_of(i, 1)); }
+  EP_INLINE void fetch_scales(int i) {
+    scales_[0] = load_scale(scale_of(i, 0)), scales_[1] = load_scale(scale_of(i, 1));
+  }
 
   const Stream& stream_;
   Locate locate_;

@@ -9,7 +9,8 @@ namespace ep {
 EP_INLINE const void* scale_address(const Stream& stream, int expert, int map, int line, int column) {
   const Scales& s = stream.scales[map];
   const u32 row = s.first_line + min(line, s.lines - 1), k = min(column, s.columns - 1);
-  if (kWeightBits == 8) return static_cast<const float*>(s.data) + expert * s.expert_stride + (row / 128 * s.stride + k / 128);
+  if (kWeightBits == 8)
+    return static_cast<const float*>(s.data) + expert * s.expert_stride + (row / 128 * s.stride + k / 128);
   return static_cast<const unsigned char*>(s.data) + expert * s.expert_stride + (row * s.stride + k / 32);
 }
 

@@ -2,13 +2,11 @@
 //   kPhases, stream, phase(p)            the tickets
 //   goal(place, lane), pull_goal(w, lane)  what a task, or a pull, waits for
 //   describe(task, window, index)        a ticket's tile; `m` counts clusters
-//   operands(task), row_source(map)
 //   pull(mover, ...), load(loader, task), run(multiplier, task, ...), signal(task)
 #pragma once
 
 #include "comm/row_mover.cuh"
 #include "gemm/epilogue.cuh"
-#include "gemm/gatherer.cuh"
 #include "gemm/loader.cuh"
 #include "scheduler/tickets.cuh"
 
@@ -92,16 +90,6 @@ EP_INLINE void load_tasks(const Context& context, const Program& program, const 
 }
 
 template <class Program>
-EP_INLINE void gather_tasks(const Context& context, const Program& program, int warp) {
-  Gatherer gatherer(context, program.stream(), warp);
-  for (int number = 0;; ++number) {
-    const Task task = await_task(context, number);
-    if (task.phase == 0) return;
-    gatherer.load(task, program.operands(task), [&](int map) { return program.row_source(map); });
-  }
-}
-
-template <class Program>
 EP_INLINE void compute_tasks(const Context& context, const Program& program, Group group) {
   const Multiplier multiplier(context, program.stream(), group);
   for (int number = kCooperative ? 0 : group.index;; number += 2 / kGroupsPerTask) {
@@ -118,7 +106,7 @@ EP_INLINE void set_up(const Program& program) {
   SharedControl& c = control();
   const int i = threadIdx.x, warps = kGroupThreads / 32;
   if (i < kStages) {
-    mbarrier_init(shared_address(&c.full[i]), 1 + program.stream().gather * kPullWarps * 32);
+    mbarrier_init(shared_address(&c.full[i]), 1);
     mbarrier_init(shared_address(&c.empty[i]), warps * kGroupsPerTask * program.stream().blocks);
   }
   if (i < kQueue) mbarrier_init(shared_address(&c.task_ready[i]), 1);
@@ -141,7 +129,7 @@ EP_INLINE void run_program(const Context& context, const Program& program, const
   constexpr int kWarps = kGemmThreads / 32, kOpeningBytes = kStages * kStageBytes / kWarps / 128 * 128;
   const int opening = min(stream.opening, tickets_before(stream, kPull, min(stream.ring, windows)));
   const u32 barriers = shared_address(control().pulled), stages = shared_address(shared().stages);
-  if (!stream.gather) pull_rows(context, program, {context, barriers + 8 * warp, stages + warp * kOpeningBytes, kOpeningBytes}, tickets + 1,
+  pull_rows(context, program, {context, barriers + 8 * warp, stages + warp * kOpeningBytes, kOpeningBytes}, tickets + 1,
             0, opening);
   sync_cluster();
 
@@ -154,8 +142,6 @@ EP_INLINE void run_program(const Context& context, const Program& program, const
       if (elect()) load_tasks(context, program, maps);
     } else if (warp == 1) {
       if (block_in_cluster() == 0) schedule_tasks(context, program);
-    } else if (!kCooperative && stream.gather) {
-      gather_tasks(context, program, warp - 2);
     } else {
       const u32 staging = shared_address(shared().pull_staging[warp - 2]);
       pull_rows(context, program, {context, barriers + 8 * (kWarps + warp - 2), staging, Shared::kPullBytes},

@@ -41,14 +41,21 @@ struct Goal {
 
 // All tasks of `phase` in window `w` are done; no goal if `w` is negative. Each warpgroup of a task counts.
 EP_INLINE Goal finished(const Stream& stream, int phase, int w) {
-  if (w < 0 || (phase == kPull && stream.gather)) return {};
+  if (w < 0) return {};
   const int tickets = tickets_before(stream, phase, w + 1) - tickets_before(stream, phase, w);
   return {counter(stream, phase, w), phase == kPull ? tickets : tickets * stream.blocks * kGroupsPerTask};
 }
 
 // Each lane brings a goal of its own, or none.
 EP_INLINE void await(const Context& context, Goal goal) {
-  if (goal.value > 0) spin_until(context, [&] { return load_acquire(goal.counter) >= goal.value; });
+  // An acquire empties this SM's L1, so a wait polls without one, and slowly enough not to delay the counter's writers.
+  if (goal.value > 0 && load_acquire(goal.counter) < goal.value) {
+    spin_until(context, [&] {
+      __nanosleep(200);
+      return load_relaxed(goal.counter) >= goal.value;
+    });
+    load_acquire(goal.counter);
+  }
   __syncwarp();
 }
 

@@ -65,16 +65,22 @@ def _compiled(rank, setup, problems, capacity, settings):
     torch._dynamo.reset()
     counters.clear()
     layer = torch.compile(forward, fullgraph=True, **settings)
-    results = []
+    results, ops, backend = [], [], _groups.backend
+
+    def noting(name, op, like):  # A Mock would keep `like` alive, in the CUDA graphs' pool.
+        ops.append(op)
+        return backend(name, op, like)
+
     pacing = contextlib.nullcontext() if "mode" in settings else _phase_by_phase(setup)  # a graph cannot meet
     with pacing, setup.group(problems[0], max_tokens=200) as group:
         for problem in problems:
             torch.compiler.cudagraph_mark_step_begin()
             mine = problem.local(rank, setup.device)
-            with mock.patch.object(_groups, "backend", wraps=_groups.backend) as lookups:
+            ops.clear()
+            with mock.patch.object(_groups, "backend", noting):
                 results.append(to_cpu(step(group, mine, layer=layer, path="both", capacity=capacity)))
         group.check()
-    return results, counters["stats"]["unique_graphs"], [call.args[1] for call in lookups.call_args_list]
+    return results, counters["stats"]["unique_graphs"], ops
 
 
 def _check_compiled(on, problems, capacity, **settings):
@@ -96,7 +102,9 @@ def test_inductor_compiles_one_graph_for_every_token_count(on):
 
 @over(gloo(2) + processes(2))
 def test_inductor_with_exact_capacity_and_ranks_without_tokens(on):
-    _check_compiled(on, [make(on, [0, 5]), make(on, [0, 0])], None, dynamic=False)
+    # Torch 2.11 divides by zero when it launches a tiled Triton kernel, here the test's own experts, on no rows.
+    options = {"triton.max_tiles": 1} if torch.__version__ < "2.13" else None
+    _check_compiled(on, [make(on, [0, 5]), make(on, [0, 0])], None, dynamic=False, options=options)
 
 
 @over(processes(1, 2))

@@ -104,7 +104,8 @@ def fsdp1(rank, device):
         assert not any(isinstance(module, FSDPModule) for module in model.modules())
         device_id = torch.empty(0, device=device).device
         wrapped = FullyShardedDataParallel(model, ignored_modules=experts, use_orig_params=True, device_id=device_id)
-        optimizer = m.sgd(wrapped.parameters())
+        kinds = [[p for p in wrapped.parameters() if isinstance(p, DTensor) == split] for split in (False, True)]
+        optimizer = m.sgd([{"params": kind} for kind in kinds])
         for step in range(3):
             with torch.autocast(device, enabled=device == "cuda", dtype=torch.bfloat16):
                 loss = wrapped(*m.uneven_batches(step, device)[rank])

@@ -19,33 +19,31 @@ from torch_ep.backends.cuda._steps import Steps, ceil_div, scalars
 _GELU_ALPHA = 2 * math.sqrt(2 / math.pi)
 _GELU = C.Activation(_GELU_ALPHA, _GELU_ALPHA * 0.044715, math.inf, 0.0)
 _NO_TASK = 2**31 - 1
-# Wider experts read each row so often that a ring, which TMA can multicast from, is the cheaper way.
-_GATHER_UP_TO = 1024
-_GATHER_REACH = 2**34  # elements, for offsets of 32 bits
 
 
 class _Call:
     """What the two directions do alike."""
 
-    def __init__(self, steps: Steps, x: Tensor, experts: Experts, grad: Tensor | None = None) -> None:
-        self.steps, self.x, self.weights = steps, x, Weights(experts, x.dtype, forward=grad is None)
+    def __init__(self, steps: Steps, x: Tensor, experts: Experts, forward: bool) -> None:
+        self.steps, self.x, self.weights = steps, x, Weights(experts, x.dtype, forward)
         launcher, weights = steps.launcher, self.weights
         # Before the first barrier: compiling can take seconds, and loading waits for running kernels.
         self._kernel = kernel(weights.source, f"ep_{weights.file}", launcher.device.index)
         self._activation = experts.activation
         self.blocks = min(2, launcher.sms)
         self.slots = steps.tokens * steps.top_k
-        fp8 = weights.fp8_arithmetic
-        self.load = Load(weights.hidden, weights.intermediate, weights.count, self.slots, steps.most_rows, launcher.sms, fp8)
+        fp8 = weights.file == "forward_fp8"
+        self.load = Load(
+            weights.hidden,
+            weights.intermediate,
+            weights.count,
+            self.slots,
+            steps.most_rows,
+            launcher.sms,
+            weights.cooperative,
+        )
         self.element_bytes = 1 if fp8 else 2
         self._tokens = steps.offer_fp8(x) if fp8 else steps.offer(x, "tokens")
-        self.gathers = (
-            steps.layout is None
-            and not fp8
-            and weights.intermediate <= _GATHER_UP_TO
-            and all(len(rows) * rows.stride(0) < _GATHER_REACH for rows in (x, grad) if rows is not None)
-            and (grad is None or experts.down_bias is None)  # whose gradient reads the ring
-        )
 
     def allocate(self, schedule: Schedule, *more: int) -> list[int]:
         """Allocates the plan's tables, the token ring and the result slots. Returns the addresses of `more`."""
@@ -56,7 +54,7 @@ class _Call:
             (windows + 1) * ctypes.sizeof(C.Window),
             windows * C.kCounters * 4,
             steps.most_rows * 4,
-            0 if self.gathers else schedule.ring * schedule.window_rows * self.weights.hidden * self.element_bytes,
+            schedule.ring * schedule.window_rows * self.weights.hidden * self.element_bytes,
             0 if steps.layout else self.slots * steps.row_bytes,
             *more,
         )
@@ -98,7 +96,6 @@ class _Call:
             schedule.pull_rows,
             schedule.opening,
             saved_rows,
-            self.gathers,
         )
 
     def ring(self, address: int, width: int, box_lines: int = C.kRowBox, windows: int = 0) -> Operand:
@@ -110,7 +107,7 @@ class _Call:
         grid = launcher.sms - launcher.sms % self.blocks
         launcher.run(self._kernel, grid, C.kGemmThreads, C.kGemmShared, params, maps, cluster=self.blocks)
 
-    def result_rows(self) -> dict[str, int]:
+    def result_rows(self) -> dict[str, Any]:
         return {"rows": self.steps.domain.base + self.results, "stride": self.steps.row_bytes, "row_count": -1}
 
 
@@ -124,12 +121,12 @@ def forward(
     """y, the saved pre-activations, and whether the kernels were all the work that there was."""
     given = x, ids, weights
     x, ids, weights = used = as_rows(x), ids.contiguous(), weights.contiguous()
-    call = _Call(steps, x, experts)
+    call = _Call(steps, x, experts, forward=True)
     hidden, intermediate = call.weights.hidden, call.weights.intermediate
     y, saved = steps.new_sums(), x.new_empty((saved_rows, 2 * intermediate))
     steps.allocated += y, saved
     schedule = forward_schedule(call.load)
-    scale_bytes = schedule.window_rows * 4 * call.load.fp8
+    scale_bytes = schedule.window_rows * 4 * (call.element_bytes == 1)
     rings = call.allocate(
         schedule,
         schedule.second * schedule.window_rows * intermediate * call.element_bytes,
@@ -181,7 +178,7 @@ def backward(
     steps: Steps, grad: Tensor, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts, saved: Tensor, needs: Needs
 ) -> Gradients:
     grad, ids, weights, saved = as_rows(grad), ids.contiguous(), weights.contiguous(), saved.contiguous()
-    call = _Call(steps, as_rows(x), experts, grad)
+    call = _Call(steps, as_rows(x), experts, forward=False)
     grads, grad_stride = steps.offer(grad, "grads")
     hidden, intermediate, transposed = call.weights.hidden, call.weights.intermediate, call.weights.transposed
 
@@ -205,7 +202,7 @@ def backward(
         schedule,
         0 if steps.layout else call.slots * 4,
         steps.most_rows * 4,
-        0 if call.gathers else rows * hidden * 2,
+        rows * hidden * 2,
         rows * intermediate * 4,
         rows * intermediate * 2 * needs.down,
         rows * 32 * (needs.gate_up_bias or needs.down_bias),

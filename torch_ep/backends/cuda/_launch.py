@@ -38,7 +38,8 @@ class Kernel:
         self._function = check(cu.cuModuleGetFunction(check(cu.cuModuleLoadData(cubin)), name.encode()))
         attribute = cu.CUfunction_attribute
         static = check(cu.cuFuncGetAttribute(attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, self._function))
-        most = torch.cuda.get_device_properties(device).shared_memory_per_block_optin - static
+        limit = cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
+        most = check(cu.cuDeviceGetAttribute(limit, check(cu.cuDeviceGet(device)))) - static
         check(cu.cuFuncSetAttribute(self._function, attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, most))
         self._launch = cu.cuLaunchKernelEx
 
@@ -46,7 +47,9 @@ class Kernel:
         self.bind(_launch_config(stream, blocks, threads, shared, cluster, False), args)()
 
     def bind(self, config: Any, args: tuple[Any, ...]) -> "Launch":
-        return Launch(self._launch, config, self._function, (ctypes.c_void_p * len(args))(*map(ctypes.addressof, args)), args)
+        return Launch(
+            self._launch, config, self._function, (ctypes.c_void_p * len(args))(*map(ctypes.addressof, args)), args
+        )
 
 
 class Launch(NamedTuple):
@@ -181,7 +184,21 @@ SMALL_KERNELS = {
 
 # These start by waiting for the kernel before, so their launch may overlap it. Nothing overlaps a barrier: a kernel
 # that waited behind one would hold SMs for as long as a peer is late.
-_CHAINED = {f"ep_{name}" for name in ("publish", "quantize", "sort", "plan", "dispatch", "finish", "forward", "forward_fp8", "backward")}
+_CHAINED = {
+    f"ep_{name}"
+    for name in (
+        "publish",
+        "quantize",
+        "sort",
+        "plan",
+        "dispatch",
+        "finish",
+        "forward",
+        "forward_fp8",
+        "forward_fp4",
+        "backward",
+    )
+}
 
 
 @functools.cache

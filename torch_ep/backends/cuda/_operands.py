@@ -16,7 +16,7 @@ _MAP_BYTES = 128
 
 
 class Operand(NamedTuple):
-    """`count` matrices of `lines` lines of `width` contiguous words, read in boxes of `box_lines` lines.
+    """Matrices of `lines` lines of `width` contiguous words, read in boxes of `box_lines` lines.
 
     TMA sees 16-bit words, whatever they hold. Boxes of whole 128-byte lines are swizzled.
     """
@@ -24,7 +24,7 @@ class Operand(NamedTuple):
     address: int
     width: int
     lines: int
-    count: int
+    matrices: int
     line_stride: int
     count_stride: int
     box_lines: int = C.kBox
@@ -49,12 +49,14 @@ def tensor_maps(operands: tuple[Operand | None, ...]) -> Any:
                 cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
                 3,
                 operand.address,
-                [cu.cuuint64_t(size) for size in (operand.width, operand.lines, operand.count)],
+                [cu.cuuint64_t(size) for size in (operand.width, operand.lines, operand.matrices)],
                 [cu.cuuint64_t(2 * stride) for stride in (operand.line_stride, operand.count_stride)],
                 [cu.cuuint32_t(size) for size in (operand.box_width, operand.box_lines, 1)],
                 [cu.cuuint32_t(1)] * 3,
                 cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-                swizzle.CU_TENSOR_MAP_SWIZZLE_128B if operand.box_width == C.kBox else swizzle.CU_TENSOR_MAP_SWIZZLE_NONE,
+                swizzle.CU_TENSOR_MAP_SWIZZLE_128B
+                if operand.box_width == C.kBox
+                else swizzle.CU_TENSOR_MAP_SWIZZLE_NONE,
                 cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
                 cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             )
@@ -83,8 +85,9 @@ def gemm_source(
         gate_up_transposed=gate_up_transposed,
         down_transposed=down_transposed,
         weight_bits=weight_bits,
-        # FP8's stages are larger. Narrow experts get through rows so fast that the pull needs the fifth one's room more.
-        stages=4 if file == "forward_fp8.cu" or intermediate < 512 else 5,
+        # Quantised forwards have larger stages. Narrow experts get through rows so fast that
+        # the pull needs the fifth stage's room more.
+        stages=4 if file.startswith("forward_fp") or intermediate < 512 else 5,
     )
 
 
@@ -97,9 +100,10 @@ class Weights:
         self.bits = {torch.float8_e4m3fn: 8, torch.uint8: 4}.get(experts.down.dtype, 16)
         self.count, self.hidden = experts.down.shape[:2]
         self.intermediate = half = experts.down.shape[2] * (2 if self.bits == 4 else 1)
-        self.fp8_arithmetic = forward and self.bits == 8
-        self.file = "forward_fp8" if self.fp8_arithmetic else "forward" if forward else "backward"
-        self._box = (2 * C.kBox, C.kBox) if self.fp8_arithmetic else (C.kBox, C.kBox * self.bits // 16)
+        self.cooperative = forward and self.bits < 16  # the tile shape of a quantised forward
+        self.file = f"forward_fp{self.bits}" if self.cooperative else "forward" if forward else "backward"
+        side = C.kBox * (1 + self.cooperative)
+        self._box = side, side * self.bits // 16
         self.transposed = [self.bits == 16 and matrix.stride(1) == 1 for matrix in (experts.gate_up, experts.down)]
 
         gate = self._matrix(experts.gate_up, self.transposed[0])

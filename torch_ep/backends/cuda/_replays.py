@@ -46,7 +46,9 @@ class Replays:
             launch()
         return [tensors[index] for index in shapes.outputs]
 
-    def remember(self, key: Hashable, allocated: list[Tensor], outputs: Sequence[Tensor], launches: list[Launch]) -> None:
+    def remember(
+        self, key: Hashable, allocated: list[Tensor], outputs: Sequence[Tensor], launches: list[Launch]
+    ) -> None:
         if key is None:
             return
         if len(self._launches) >= _MOST_CALLS:

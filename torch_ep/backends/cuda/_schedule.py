@@ -12,7 +12,7 @@ from torch_ep.backends.cuda._steps import ceil_div
 
 _BACKWARD_WINDOW_TILES = 21
 _RING_BYTES = 2**30  # the backward shortens its lags to stay near this
-_PULL_BYTES = 24576  # per ticket
+_PULL_BYTES = 32768  # per ticket
 _HANDOVER_STAGES = 24  # from a task's ticket to its signal, beyond its own main loop
 
 
@@ -36,11 +36,11 @@ class Load(NamedTuple):
     expected_rows: int
     most_rows: int
     sms: int
-    fp8: bool  # arithmetic, which has tiles of its own
+    cooperative: bool  # a quantised forward, which has tiles of its own
 
     @property
     def tile_rows(self) -> int:
-        return int(C.kFp8TileRows if self.fp8 else C.kTileRows)
+        return int(C.kCooperativeRows if self.cooperative else C.kTileRows)
 
     def window_rows(self, window_tiles: int) -> int:
         return min(window_tiles * self.tile_rows, ceil_div(self.most_rows or 1, C.kBox) * C.kBox)
@@ -51,12 +51,12 @@ class Load(NamedTuple):
     def windows_in_flight(self, window_tiles: int, gemms: float) -> float:
         """How many windows pass while one task of depth H runs, if a window costs `gemms` times its first GEMM."""
         tiles = ceil_div(self.expected_rows or 1, self.experts * self.tile_rows)
-        box = C.kBox * (1 + self.fp8)  # gates in a tile, and depth of a stage
+        box = C.kBox * (1 + self.cooperative)  # gates in a tile, and depth of a stage
         tasks = tiles / ceil_div(tiles, window_tiles) * ceil_div(self.intermediate, box) * gemms
         return float(self.sms * (1 + _HANDOVER_STAGES * box / self.hidden) / tasks)
 
     def schedule(self, window_tiles: int, ring: int, lag: int, second: int) -> Schedule:
-        pull_rows = max(2, min(32, _PULL_BYTES // ((2 - self.fp8) * self.hidden)))
+        pull_rows = max(2, min(32, _PULL_BYTES // (2 * self.hidden)))
         opening = self.sms * C.kGemmThreads // 32 // 2
         windows = self.most_windows(window_tiles)
         return Schedule(
@@ -68,7 +68,7 @@ class Load(NamedTuple):
 def forward_schedule(load: Load) -> Schedule:
     # A window's rows share each read of the weights, so heavy experts get long windows. Light ones stay in L2 from
     # one window to the next, and short windows keep the rings there too.
-    window_tiles = max(3, min(12 + 6 * load.fp8, 2 * load.intermediate // load.tile_rows))
+    window_tiles = max(3, min(12 + 6 * load.cooperative, 2 * load.intermediate // load.tile_rows))
     in_flight = load.windows_in_flight(window_tiles, 1.5)
     lag = math.ceil(1.25 * in_flight)
     activation_windows = min(lag + math.ceil(in_flight) + 1, load.most_windows(window_tiles))
@@ -81,6 +81,6 @@ def backward_schedule(load: Load, gemms: float, may_recompute: bool) -> Schedule
     window_bytes = load.window_rows(window_tiles) * (2 * load.hidden + 3 * load.intermediate) * 2
     # The ring holds each lag, one more for the last phases to finish, and the windows being pulled.
     lags = 2 + may_recompute
-    lag = math.ceil(1.25 * load.windows_in_flight(window_tiles, gemms))
-    lag = max(1, min(lag, (_RING_BYTES // window_bytes - 2) // lags))
-    return load.schedule(window_tiles, lags * lag + 2, lag, lag * may_recompute)
+    room = _RING_BYTES // window_bytes
+    lag = max(1, min(math.ceil(2 * load.windows_in_flight(window_tiles, gemms)), (room - 2) // lags))
+    return load.schedule(window_tiles, lags * lag + 2 + (lags * lag + 2 < room), lag, lag * may_recompute)

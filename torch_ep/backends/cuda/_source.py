@@ -44,7 +44,7 @@ def _declarations(text: str) -> Any:
     for struct, body in re.findall(r"struct (\w+) \{(.*?)\};", text, flags=re.DOTALL):
         fields = []
         for type_name, pointer, name, length in re.findall(r"(\w+)(\*?) (\w+)(?:\[(\d+)\])?;", body):
-            field = ctypes.c_uint64 if pointer else _SCALARS.get(type_name) or found[type_name]
+            field: Any = ctypes.c_uint64 if pointer else _SCALARS.get(type_name) or found[type_name]
             fields.append((name, field * int(length) if length else field))
         # With no __dict__, a misspelt field is an error.
         found[struct] = type(struct, (ctypes.Structure,), {"_fields_": fields, "__slots__": ()})

@@ -38,11 +38,12 @@ class Steps:
         self.most_rows = domain.ranks * self.rank_slots
         self.allocated: list[Tensor] = []
         self._copies: list[Any] = []
-        if launcher.context.fresh:
-            (launcher.context.status,) = self.scratch(ctypes.sizeof(C.FaultRecord))
 
     def scratch(self, *sizes: int) -> list[int]:
-        memory, addresses = carve(self.launcher.device, *sizes)
+        context = self.launcher.context
+        # A call with no group keeps its status in its first scratch.
+        memory, (status, *addresses) = carve(self.launcher.device, ctypes.sizeof(C.FaultRecord), *sizes)
+        context.status = context.status or status
         self.allocated.append(memory)
         return addresses
 
@@ -66,7 +67,9 @@ class Steps:
         region = self.layout.tokens if self.layout else self.scratch(self.tokens * stride)[0]
         if self.layout and rows.data_ptr() == self.domain.base + region:
             region = self.layout.grads  # rows from other domains have arrived in place, and a forward has no grads
-        params = C.QuantizeParams((rows.data_ptr(), rows.stride(0) * 2, self.domain.base + region), self.tokens, hidden, stride)
+        params = C.QuantizeParams(
+            (rows.data_ptr(), rows.stride(0) * 2, self.domain.base + region), self.tokens, hidden, stride
+        )
         self.launcher.spread("quantize", self.tokens * ceil_div(hidden, 1024) // 4, params)
         return region, stride
 

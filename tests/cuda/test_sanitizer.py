@@ -1,0 +1,68 @@
+"""compute-sanitizer on every kernel. Run as a script, this file is the program that it watches."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import torch_ep
+from torch_ep.backends import cuda
+from torch_ep.backends.cuda._launch import SMALL_KERNELS
+from torch_ep.testing import run_ranks
+
+# Format, H and I. The quantised sizes end in short tiles and blocks.
+LAYERS = [(None, 128, 64), ("fp8", 400, 208), ("mxfp4", 416, 160)]
+KERNELS = {*SMALL_KERNELS, "forward", "forward_fp8", "forward_fp4", "backward"}
+
+
+def every_op(rank, ranks, ranks_per_domain, layers, tokens):
+    def normal(*shape):
+        return (0.1 * torch.randn(shape, device="cuda", dtype=torch.bfloat16)).requires_grad_()
+
+    for kind, hidden, intermediate in layers:
+        sizes = {"num_experts": 2 * ranks, "top_k": 3, "hidden": hidden, "max_tokens": tokens}
+        with torch_ep.ExpertGroup(**sizes, ranks_per_domain=ranks_per_domain, backend="cuda") as group:
+            x, weights = normal(tokens - rank, hidden), normal(tokens - rank, 3)
+            ids = torch.randint(-1, 2 * ranks - 1, weights.shape, device="cuda")  # the last expert gets no rows
+            matrices = normal(2, 2 * intermediate, hidden), normal(2, hidden, intermediate)
+            if kind:
+                matrices = [torch_ep.quantize(matrix, kind) for matrix in matrices]
+            biases = {"gate_up_bias": normal(2, 2 * intermediate), "down_bias": normal(2, hidden)}
+            y = torch_ep.mega_moe(x, ids, weights, *matrices, group, saved_rows=50, headroom=100, **biases)
+            routed = torch_ep.dispatch(x, ids, weights, group, align=8)
+            (y + torch_ep.combine(routed.rows, routed.handle, group, weights=routed.weights)).sum().backward()
+            torch_ep.rail_barrier(group)
+            group.check()
+            assert x.grad.isfinite().all()
+
+
+def main():
+    with cuda.trace_sms() as launches:
+        run_ranks(every_op, 1, 1, None, LAYERS[:1], 3000, how="phases", device="cuda")  # several chunks and windows
+        run_ranks(every_op, 2, 2, None, LAYERS, 70, how="phases", device="cuda")
+        run_ranks(every_op, 4, 4, 2, LAYERS[:1], 70, how="phases", device="cuda")
+    missed = KERNELS - {name.removeprefix("ep_") for name, _ in launches}
+    assert not missed, missed
+    print("ran", sorted({name for name, _ in launches}))
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+@pytest.mark.parametrize("tool", ["memcheck", "synccheck"])
+def test_clean(tool):
+    options = [f"--tool={tool}", "--kernel-name=kns=ep_", "--report-api-errors=no", "--error-exitcode=3"]
+    path = os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]))
+    # Without the cache, each tensor is an allocation of its own, whose bounds memcheck knows.
+    environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "PYTHONPATH": path}
+    command = ["compute-sanitizer", *options, sys.executable, __file__]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600, check=False)
+    assert done.returncode == 0, done.stdout[:4000] + done.stderr[-4000:]
+    assert "ERROR SUMMARY: 0 errors" in done.stdout and "ran [" in done.stdout
+
+
+if __name__ == "__main__":
+    main()
