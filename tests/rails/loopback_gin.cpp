@@ -87,7 +87,8 @@ class Copier {
   Copier() {
     int device = 0;
     driver("cuCtxGetDevice", &device);
-    require(driver("cuCtxCreate_v2", &context_, 0u, device) == 0, "cuCtxCreate");
+    const int error = driver("cuCtxCreate_v2", &context_, 0u, device);
+    require(!error, ("making one more context on this GPU (error " + std::to_string(error) + ")").c_str());
     require(driver("cuStreamCreate", &stream_, 1u) == 0, "cuStreamCreate");
     staging_ = pinned(kStaging);
     leave();

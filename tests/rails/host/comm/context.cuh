@@ -1,0 +1,39 @@
+// Stands in for the kernels' header of this name, so that the exchange compiles for the host. Threads are fibers.
+#pragma once
+
+#include "layout/params.cuh"
+
+inline struct {
+  unsigned x;
+} threadIdx, blockDim{ep::kBarrierThreads};
+
+bool __syncthreads_or(bool value);
+inline void __syncthreads() { __syncthreads_or(false); }
+inline void __threadfence_system() {}
+
+namespace ep {
+
+i64 nanoseconds();  // also lets other fibers, and the network, run
+
+inline u32 load_acquire_system(const u32* address) { return *address; }
+inline void store_release_system(u32* address, u32 value) { *address = value; }
+inline bool faulted(const Context& context) { return context.status->kind; }
+inline bool enter(const Context& context) { return !__syncthreads_or(faulted(context)); }
+
+template <class T>
+T* on_rank(const Context&, int, Region);
+
+inline void record_fault(const Context& context, FaultRecord fault) {
+  if (!faulted(context)) *context.status = fault;
+}
+
+inline void record_own_fault(const Context& context, FaultKind kind, i64 value, i64 limit) {
+  record_fault(context, {value, limit, context.first_rank, context.first_rank, context.op, 0, 0, kind});
+}
+
+template <>
+inline u32* on_rank<u32>(const Context&, int, Region) {
+  return nullptr;  // Every domain has one rank.
+}
+
+}  // namespace ep
