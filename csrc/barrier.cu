@@ -8,6 +8,10 @@ namespace ep {
 constexpr int kReprieves = 4;
 
 EP_INLINE Sighting wait_for(const BarrierParams& p, const FlagBarrier<PeerMemory>& barrier, int peer, u32 round) {
+  // Most peers are microseconds away, and a bare look at the flag takes a third of the time of a full poll.
+  for (int look = 0; look < 64; ++look) {
+    if (barrier.transport.load(barrier.word(round, peer)) == barrier.flag(round)) return {Peer::kArrived};
+  }
   const Context& context = barrier.transport.context;
   for (int reprieves = 0;; ++reprieves) {
     const Sighting sighting = barrier.wait(peer, round);

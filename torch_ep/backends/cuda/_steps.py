@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_ep.backends.cuda._domain import Domain, Solo
+from torch_ep.backends.cuda._domain import RAIL, Domain, Solo
 from torch_ep.backends.cuda._launch import Launcher
 from torch_ep.backends.cuda._memory import carve, starts_bytes
 from torch_ep.backends.cuda._source import C
@@ -120,7 +120,12 @@ class Steps:
         After a fault, `spoiled` get all bits set, which is NaN or -1, and `zeroed` get none.
         """
         launcher = self.launcher
-        self.domain.barrier(launcher)
+        if self.layout:
+            # An op's two barriers differ, so a rank that an exception took out between them is out of step.
+            context, launcher.context = launcher.context, C.Context.from_buffer_copy(launcher.context)
+            launcher.context.op += RAIL.kHomeward
+            self.domain.barrier(launcher)
+            launcher.context = context
         fills = [(each.data_ptr(), each.nbytes, -1) for each in spoiled if each is not None]
         fills += [(each.data_ptr(), each.nbytes, 0) for each in zeroed]
         tokens = self.tokens if sums else 0
