@@ -18,12 +18,12 @@ class Interrupt(Exception):
 def _interrupted(rank):
     x = torch.ones(5, 128, device="cuda", dtype=torch.bfloat16)
     ids, weights = torch.zeros(5, 1, device="cuda", dtype=torch.int64), torch.ones(5, 1, device="cuda")
-    with torch_ep.ExpertGroup(num_experts=2, top_k=1, hidden=128, max_tokens=5, backend="cuda", timeout=5) as group:
-        with pytest.raises(torch_ep.OutOfStepError):
-            for _ in range(1 + rank):
-                with contextlib.suppress(Interrupt):
-                    torch_ep.dispatch(x, ids, weights, group, capacity=10)
-            group.check()
+    group = torch_ep.ExpertGroup(num_experts=2, top_k=1, hidden=128, max_tokens=5, backend="cuda", timeout=5)
+    with group, pytest.raises(torch_ep.OutOfStepError):
+        for _ in range(1 + rank):
+            with contextlib.suppress(Interrupt):
+                torch_ep.dispatch(x, ids, weights, group, capacity=10)
+        group.check()
 
 
 @pytest.mark.gpu

@@ -33,11 +33,12 @@ class _Call:
         self.blocks = min(2, launcher.sms)
         self.slots = steps.tokens * steps.top_k
         fp8 = weights.file == "forward_fp8"
+        expected = self.slots // steps.domain.parts  # a rank receives about as many rows as it sends
         self.load = Load(
             weights.hidden,
             weights.intermediate,
             weights.count,
-            self.slots,
+            expected,
             steps.most_rows,
             launcher.sms,
             weights.cooperative,
