@@ -4,6 +4,7 @@ import math
 from operator import ne
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from . import _checks, _quantized
@@ -24,6 +25,7 @@ BACKWARD_SCHEMA = (
     f"Tensor gate_up, Tensor down, str? group, SymInt headroom, {_OPTIONS}) -> (Tensor? x, Tensor? expert_weights, "
     "Tensor? gate_up, Tensor? down, Tensor? gate_up_bias, Tensor? down_bias)"
 )
+_LARGEST = torch.finfo(torch.float32).max  # Activations are computed in float32.
 
 
 class Options(NamedTuple):
@@ -44,10 +46,10 @@ class Options(NamedTuple):
 
 def check_activation(op: str, activation: str, alpha: float, limit: float | None, up_offset: float) -> None:
     if activation == "swiglu":
-        if not (-math.inf < alpha < math.inf and -math.inf < up_offset < math.inf):
-            raise ValueError(f"{op}: alpha and up_offset must be finite, got {alpha} and {up_offset}")
-        if limit is not None and not limit > 0:
-            raise ValueError(f"{op}: limit must be positive or None, got {limit}")
+        if not (-_LARGEST <= alpha <= _LARGEST and -_LARGEST <= up_offset <= _LARGEST):
+            raise ValueError(f"{op}: alpha and up_offset must be finite in float32, got {alpha} and {up_offset}")
+        if limit is not None and not (0 < limit <= _LARGEST or limit == math.inf):
+            raise ValueError(f"{op}: limit must be a positive float32 or None, got {limit}")
     elif activation != "geglu":
         raise ValueError(f"{op}: activation must be 'swiglu' or 'geglu', got {activation!r}")
     elif (alpha, limit, up_offset) != (1.0, None, 0.0):

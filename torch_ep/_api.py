@@ -4,7 +4,7 @@ T tokens on this rank, H hidden, I intermediate, L experts per rank, K top-k, N 
 """
 
 from dataclasses import dataclass
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +14,7 @@ from torch_ep._group import ExpertGroup
 from torch_ep._quantized import Quantized, parts
 from torch_ep.meta._dispatch import check_fp8
 from torch_ep.meta._mega_moe import Options, check_activation
-from torch_ep.ops import _combine, _dispatch, _dispatch_fp8, _mega_moe, _rail_barrier, _torch
+from torch_ep.ops import _combine, _dispatch, _dispatch_fp8, _groups, _mega_moe, _rail_barrier, _torch
 
 # Autograd drops it before the op runs, so it can stay on the CPU. Autocast leaves float64 alone.
 with torch.inference_mode(False):
@@ -31,6 +31,10 @@ class SwiGLU:
     _plain = False
 
     def __post_init__(self) -> None:
+        limit = 1.0 if self.limit is None else self.limit
+        for name, value in ("alpha", self.alpha), ("limit", limit), ("up_offset", self.up_offset):
+            if isinstance(value, bool) or not isinstance(value, (float, torch.SymFloat, Real)):
+                raise TypeError(f"SwiGLU: {name} must be of type float, got {type(value).__name__}")
         check_activation("SwiGLU", "swiglu", self.alpha, self.limit, self.up_offset)
         # With `dynamic=True`, reading a float makes torch 2.11 trace the whole graph twice. Reading a bool does not.
         object.__setattr__(self, "_plain", self.alpha == 1 and self.limit is None and self.up_offset == 0)
@@ -88,7 +92,7 @@ def dispatch(
         x = check_fp8(*fp8, expert_weights)
     elif not isinstance(x, Tensor):
         raise TypeError(f"dispatch: x must be of type Tensor or Quantized, got {type(x).__name__}")
-    _require("dispatch", ExpertGroup, group=group)
+    _require_open("dispatch", group)
     _require_integers("dispatch", capacity=0 if capacity is None else capacity, align=align, headroom=headroom)
     arguments = x, expert_ids, expert_weights, group.name, group._config.local_experts
     if capacity is None:
@@ -119,7 +123,7 @@ def combine(
     _require("combine", Tensor, rows=rows, weights=rows if weights is None else weights)
     if isinstance(handle, Routed) or not (isinstance(handle, (tuple, list)) and all(map(torch.is_tensor, handle))):
         raise TypeError(f"combine: handle must be routed.handle, a tuple of tensors, got {type(handle).__name__}")
-    _require("combine", ExpertGroup, group=group)
+    _require_open("combine", group)
     _require_integers("combine", headroom=headroom)
     return _combine.combine(rows, handle, group.name, headroom, weights, _anchor(group))
 
@@ -180,14 +184,16 @@ def mega_moe(
         _require("mega_moe", Tensor, gate_up_bias=gate_up_bias)
     if down_bias is not None:
         _require("mega_moe", Tensor, down_bias=down_bias)
+    name, anchor = None, None
+    if group is not None:
+        _require_open("mega_moe", group)
+        name, anchor = group.name, _anchor(group)
     if saved_rows is not None:
         _require_integers("mega_moe", saved_rows=saved_rows)
         if not torch.is_grad_enabled():
             saved_rows = torch.sym_min(saved_rows, 0)  # nothing is kept, and a negative one is still refused
-    name, anchor = None, None
-    if group is not None:
-        _require("mega_moe", ExpertGroup, group=group)
-        name, anchor = group.name, _anchor(group)
+        elif not torch.compiler.is_compiling():  # In a graph, the bound would bring guards.
+            saved_rows = torch.sym_min(saved_rows, expert_ids.numel() if group is None else group._most_rows)
     if isinstance(activation, SwiGLU):
         settings = () if activation._plain else activation._settings()
     elif isinstance(activation, GeGLU):
@@ -210,7 +216,7 @@ def rail_barrier(group: ExpertGroup, *, tag: int = 0) -> None:
         group: With one domain, a rank has no peer on its rail.
         tag: 0 to 15. Each tag counts its own rounds.
     """
-    _require("rail_barrier", ExpertGroup, group=group)
+    _require_open("rail_barrier", group)
     _require_integers("rail_barrier", tag=tag)
     _rail_barrier.rail_barrier(torch.empty(0, dtype=torch.bfloat16, device=group._device), group.name, tag)
 
@@ -229,7 +235,15 @@ def _require(op: str, kind: type, **arguments: Any) -> None:
             raise TypeError(f"{op}: {name} must be of type {kind.__name__}, got {type(value).__name__}")
 
 
+def _require_open(op: str, group: ExpertGroup) -> None:
+    """The op gets only the name, which a later group may have taken."""
+    if not isinstance(group, ExpertGroup):
+        _require(op, ExpertGroup, group=group)
+    if group._lifetime.closed:
+        raise _groups.closed_error(group.name)
+
+
 def _require_integers(op: str, **arguments: Any) -> None:
     for name, value in arguments.items():
-        if not isinstance(value, (int, torch.SymInt, Integral)):
+        if type(value) is not int and (isinstance(value, bool) or not isinstance(value, (torch.SymInt, Integral))):
             raise TypeError(f"{op}: {name} must be of type int, got {type(value).__name__}")

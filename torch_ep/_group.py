@@ -3,7 +3,7 @@
 import itertools
 import socket
 import uuid
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -57,13 +57,15 @@ class ExpertGroup:
         members = _members.members_of(process_group)
         ranks = members.global_ranks
         scope = _groups.current.scope
-        device = _resolve(device)
 
         # Compare first and validate afterwards, so that no rank raises alone and leaves the others waiting.
+        device = _resolve(device, members)
         sizes = {"num_experts": num_experts, "top_k": top_k, "hidden": hidden, "max_tokens": max_tokens}
         mine: dict[str, Any] = {**sizes, "device": device.type, "ranks_per_domain": ranks_per_domain}
         mine |= {"backend": backend, "timeout": timeout, "on_fault": on_fault, "name": name}
-        gathered = members.gather((mine, socket.gethostname(), set(scope.named), uuid.uuid4().hex))
+        shown = {key: repr(value) for key, value in mine.items()}
+        shown["timeout"] = shown["timeout"].removesuffix(".0")  # It may be an int or a float.
+        gathered = members.gather((shown, socket.gethostname(), set(scope.named), uuid.uuid4().hex))
         settings, hosts, names, keys = zip(*gathered, strict=True)
         _settings.check_agreement(settings, ranks)
         _settings.check_choice("backend", backend, "auto", "cuda", "collective")
@@ -78,8 +80,8 @@ class ExpertGroup:
         with torch.inference_mode(False):
             self.expert_load = torch.zeros(config.local_experts, dtype=torch.int64, device=device)
         self._config = config
+        self._most_rows = config.world_size * max_tokens * top_k  # that one rank can receive
         self._device = device
-        self._on_fault = on_fault
         self._scope = scope
 
         kernels = reason = None
@@ -102,6 +104,7 @@ class ExpertGroup:
         scope.named[self.name] = _groups.Entry(
             self.name, config, device, kernels, fallback, reason, backend == "cuda", on_fault == "defer"
         )
+        self._lifetime = scope.named[self.name].lifetime
 
     @property
     def local_experts(self) -> range:
@@ -112,7 +115,7 @@ class ExpertGroup:
 
     def check(self) -> None:
         """Waits for the queued ops, then raises the first fault, if there was one."""
-        fault = self._pending_fault()
+        fault = self._entry().settled_fault()
         if fault is not None:
             raise fault.error()
 
@@ -122,24 +125,17 @@ class ExpertGroup:
 
     def close(self) -> None:
         """Frees the workspace and the name. It waits for no peer, and is safe to repeat or to skip."""
-        if self._is_open():
+        if not self._lifetime.closed:
             self._scope.named.pop(self.name).close()
 
-    def _is_open(self) -> bool:
-        entry = self._scope.named.get(self.name)
-        return entry is not None and entry.config is self._config  # The name may belong to a later group by now.
-
     def _entry(self) -> _groups.Entry:
-        if not self._is_open():
-            raise ValueError(f"group {self.name!r} is closed")
+        if self._lifetime.closed:
+            raise _groups.closed_error(self.name)
         return self._scope.named[self.name]
 
     def _pending_fault(self) -> Fault | None:
-        """Waits for the queued ops, and returns what `check` would raise."""
-        entry = self._entry()
-        for each in entry.backends:
-            each.synchronize()
-        return entry.fault()
+        """What `check` would raise, or would have raised just before `close`."""
+        return self._lifetime.last_fault if self._lifetime.closed else self._entry().settled_fault()
 
     @property
     def _backend(self) -> Any:
@@ -155,6 +151,15 @@ class ExpertGroup:
     def __deepcopy__(self, memo: dict[int, Any]) -> "ExpertGroup":
         """A copy of a model runs on the same ranks."""
         return self
+
+    def __copy__(self) -> "ExpertGroup":
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            f"{self!r} cannot be pickled, nor can a model that runs on it, since it stands for live ranks; "
+            "save the model's state dict instead"
+        )
 
     def __repr__(self) -> str:
         return f"ExpertGroup({self.name!r}, rank {self.rank} of {self.world_size}, on {self._device})"
@@ -174,11 +179,18 @@ def workspace_bytes(
     return (rails if ranks_per_domain < world_size else cuda).workspace_bytes(config)
 
 
-def _resolve(device: torch.device | str | int | None) -> torch.device:
-    """As a tensor reports it: "cuda" with its index, "cpu" without."""
+def _resolve(device: torch.device | str | int | None, members: _members.Alone) -> torch.device:
+    """Collective. The device as a tensor reports it: "cuda" with its index, "cpu" without."""
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
-    return torch.empty(0, device=device).device
+    problem = None
+    try:
+        resolved = torch.empty(0, device=device).device
+    except Exception as error:  # The class depends on the device and on torch's build.
+        problem = f"rank {members.global_ranks[members.rank]} cannot use device={device!r}: {error}"
+    if first := next(filter(None, members.gather(problem)), None):
+        raise ValueError(first)
+    return resolved
 
 
 def _choose_name(name: str | None, taken: set[str]) -> str:

@@ -1,4 +1,4 @@
-"""A group's settings: their limits, and what its ranks must agree on."""
+"""The settings of groups and layers: their limits, and what a group's ranks must agree on."""
 
 import itertools
 import math
@@ -6,17 +6,23 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch_ep.backends._contract import Config
+from torch_ep.meta._checks import MAX_EXPERTS, MAX_TOP_K
 
 MAX_RANKS = 1024
-MAX_EXPERTS = 8192
-MAX_TOP_K = 32
 
 
-def check_count(name: str, value: Any, most: int = 2**31 - 1) -> None:
+def check_count(name: str, value: Any, most: int = 2**31 - 1, *, least: int = 1) -> None:
     if not isinstance(value, int) or isinstance(value, bool):
         raise TypeError(f"{name} must be an int, got {value!r}")
-    if not 1 <= value <= most:
-        raise ValueError(f"{name} must be from 1 to {most}, got {value}")
+    if not least <= value <= most:
+        raise ValueError(f"{name} must be from {least} to {most}, got {value}")
+
+
+def check_layer_settings(saved_rows: int | None, headroom: int) -> None:
+    """They are stored now, and reach an op much later."""
+    if saved_rows is not None:
+        check_count("saved_rows", saved_rows, least=0)
+    check_count("headroom", headroom, least=0)
 
 
 def make_config(
@@ -50,22 +56,18 @@ def check_choice(name: str, value: Any, *choices: str) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
 
 
-def _by_value(values: Sequence[Any], ranks: Sequence[int]) -> str:
+def _by_value(values: Sequence[str], ranks: Sequence[int]) -> str:
     """For example "16 on rank 0; 32 on ranks 1, 2"."""
     holders: dict[str, list[str]] = {}
     for value, rank in zip(values, ranks, strict=True):
-        holders.setdefault(repr(value), []).append(str(rank))
+        holders.setdefault(value, []).append(str(rank))
     return "; ".join(f"{value} on rank{'s' * (len(who) > 1)} {', '.join(who)}" for value, who in holders.items())
 
 
-def check_agreement(settings: Sequence[dict[str, Any]], ranks: Sequence[int]) -> None:
-    """`settings` has each rank's."""
+def check_agreement(settings: Sequence[dict[str, str]], ranks: Sequence[int]) -> None:
+    """`settings` has each rank's, as text: 16 and 16.0 are equal, but only one of them is valid."""
     columns = {key: [each[key] for each in settings] for key in settings[0]}
-    disputes = [
-        f"{key} is {_by_value(values, ranks)}"
-        for key, values in columns.items()
-        if any(value != values[0] for value in values[1:])
-    ]
+    disputes = [f"{key} is {_by_value(values, ranks)}" for key, values in columns.items() if len(set(values)) > 1]
     if disputes:
         raise ValueError(f"the ranks of an ExpertGroup must agree, but {', and '.join(disputes)}")
 
@@ -74,8 +76,9 @@ def detect_domains(hosts: Sequence[str], ranks: Sequence[int]) -> int:
     """Ranks per domain, taking each host as a domain."""
     runs = [len(list(run)) for _, run in itertools.groupby(hosts)]
     if len(runs) != len(set(hosts)) or len(set(runs)) != 1:
+        shown = [repr(host) for host in hosts]
         raise ValueError(
-            f"every host must hold the same number of consecutive ranks, but the host is {_by_value(hosts, ranks)}; "
+            f"every host must hold the same number of consecutive ranks, but the host is {_by_value(shown, ranks)}; "
             "place the ranks evenly, or pass ranks_per_domain"
         )
     return runs[0]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torch_ep._api import GeGLU, SwiGLU, mega_moe
-from torch_ep.training._settings import check_integer, check_layer_settings
+from torch_ep._settings import check_count, check_layer_settings
 from torch_ep.training._share import ALONE
 
 __all__ = ["Experts"]
@@ -38,9 +38,9 @@ class Experts(torch.nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        check_integer("num_experts", num_experts, least=1)
+        check_count("num_experts", num_experts)
         for name, size in ("hidden", hidden), ("intermediate", intermediate):
-            check_integer(name, size, least=1)
+            check_count(name, size)
             if size % 8:
                 raise ValueError(f"{name} must be a multiple of 8, got {size}")
         if not isinstance(activation, SwiGLU | GeGLU):

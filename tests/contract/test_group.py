@@ -28,6 +28,9 @@ def _refusal(rank, setup, changes):
     ("changes", "message"),
     [
         ([{}, {"hidden": 12}], "hidden is 8 on rank 0; 12 on rank 1"),
+        ([{}, {"hidden": 8.0}], "hidden is 8 on rank 0; 8.0 on rank 1"),
+        ([{}, {"device": "abacus"}], "rank 1 cannot use device='abacus'"),
+        ([{"timeout": 9, "top_k": 0}, {"timeout": 9.0, "top_k": 0}], "top_k must be from 1"),  # They do agree.
         ([{"num_experts": 8}, {}], "num_experts is 8 on rank 0; 4 on rank 1"),
         ([{}, {"max_tokens": 17, "top_k": 1}], "1 on rank 1, and max_tokens is 16 on rank 0; 17 on rank 1"),
         ([{}, {"name": "moe"}], "name is None on rank 0; 'moe' on rank 1"),
@@ -80,14 +83,14 @@ def _names(rank, setup):
     first, second = group(), group()
     assert (first.name, second.name) == ("ep0", "ep1")
     assert (first.rank, first.world_size, first.local_experts) == (rank, 2, range(2 * rank, 2 * rank + 2))
-    assert copy.deepcopy([first])[0] is first
+    assert copy.deepcopy([first])[0] is copy.copy(first) is first
     if rank == 0:
         first.close()
     assert group().name == "ep2"  # "ep0" is free on one rank only.
     with pytest.raises(ValueError, match="'ep0'"):
         group(name="ep0")
     first.close()
-    with pytest.raises(ValueError, match="no ExpertGroup named 'ep0'"):
+    with pytest.raises(ValueError, match="'ep0' is closed"):
         torch_ep.rail_barrier(first)
     heir = group()
     first.close()

@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 from expecttest import assert_expected_inline
+from torch._dynamo.testing import CompileCounter
 
 import torch_ep
 
@@ -204,9 +205,9 @@ def test_activations(routing, experts):
     assert_expected_inline(
         text + "\n" + refusals(ep.mega_moe, good, *changes),
         """\
-ValueError: SwiGLU: limit must be positive or None, got 0.0
-ValueError: SwiGLU: limit must be positive or None, got nan
-ValueError: SwiGLU: alpha and up_offset must be finite, got inf and 0.0
+ValueError: SwiGLU: limit must be a positive float32 or None, got 0.0
+ValueError: SwiGLU: limit must be a positive float32 or None, got nan
+ValueError: SwiGLU: alpha and up_offset must be finite in float32, got inf and 0.0
 ValueError: mega_moe: activation must be 'swiglu' or 'geglu', got 'relu'
 ValueError: mega_moe: 'geglu' takes no alpha, limit or up_offset, got 1.0, 7.0 and 0.0""",
     )
@@ -246,6 +247,74 @@ def test_a_second_derivative_is_refused(group, routing, experts):
     for op, output in outputs.items():
         with pytest.raises(NotImplementedError, match=f"^{op} has no second derivative"):
             torch.autograd.grad(output.sum(), x, create_graph=True)
+
+
+def test_scalars_of_the_wrong_kind(group, routing, experts):
+    good = dict(zip(["x", "expert_ids", "expert_weights"], routing(5), strict=True), group=group)
+    fused = good | {"gate_up": experts[0], "down": experts[1]}
+    texts = [
+        refusals(torch_ep.dispatch, good, {"capacity": False}, {"align": True}),
+        refusals(torch_ep.mega_moe, fused, {"saved_rows": True}, {"headroom": False}),
+        refusals(torch_ep.SwiGLU, {}, {"limit": "7"}, {"alpha": None}, {"up_offset": True}, {"limit": 1e300}),
+    ]
+    group.check()
+    assert_expected_inline(
+        "\n".join(texts),
+        """\
+TypeError: dispatch: capacity must be of type int, got bool
+TypeError: dispatch: align must be of type int, got bool
+TypeError: mega_moe: saved_rows must be of type int, got bool
+TypeError: mega_moe: headroom must be of type int, got bool
+TypeError: SwiGLU: limit must be of type float, got str
+TypeError: SwiGLU: alpha must be of type float, got NoneType
+TypeError: SwiGLU: up_offset must be of type float, got bool
+ValueError: SwiGLU: limit must be a positive float32 or None, got 1e+300""",
+    )
+
+
+def test_no_more_rows_are_saved_than_can_arrive(group, routing, experts):
+    for where, most in (group, 512 * 2), (None, 5 * 2):
+        y = torch_ep.mega_moe(*routing(5), *experts, where, saved_rows=10**5)
+        assert len(y.grad_fn.saved_tensors[0]) == most
+
+
+def each_op(group, x, ids, weights, experts):
+    """Functions of x."""
+    handle = torch_ep.dispatch(x, ids, weights, group, capacity=10).handle
+    return [
+        lambda x: torch_ep.dispatch(x, ids, weights, group).rows,
+        lambda x: torch_ep.combine(x.repeat(2, 1), handle, group),
+        lambda x: torch_ep.mega_moe(x, ids, weights, *experts, group),
+    ]
+
+
+def test_forward_mode_is_refused(group, routing, experts):
+    x, ids, weights = (tensor.detach() for tensor in routing(5))
+    for op in each_op(group, x, ids, weights, [matrix.detach() for matrix in experts]):
+        with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
+            torch.func.jvp(op, (x,), (x,))
+        with torch.autograd.forward_ad.dual_level():
+            assert op(x).isfinite().all()  # Without a tangent there is nothing to refuse.
+
+
+def test_a_closed_group_does_not_run_on_the_heir_of_its_name(group, routing, experts):
+    x, ids, weights = routing(5)
+    ops = each_op(group, x, ids, weights, experts)
+    pending = [op(x) for op in ops]
+    pending.append(torch_ep.dispatch(torch_ep.quantize(x, "fp8"), ids, weights, group).weights)
+    counter = CompileCounter()
+    compiled = torch.compile(lambda group: torch_ep.mega_moe(x, ids, weights, *experts, group), backend=counter)
+    compiled(group)
+    group.close()
+    with torch_ep.ExpertGroup(num_experts=4, top_k=2, hidden=16, max_tokens=8, device="cpu", name="g") as heir:
+        compiled(heir)
+        assert counter.frame_count == 1
+        for op in *ops, lambda x: torch_ep.rail_barrier(group), lambda x: compiled(group):
+            with pytest.raises(ValueError, match="group 'g' is closed"):
+                op(x)
+        for output in pending:
+            with pytest.raises(ValueError, match="group 'g' is closed"):
+                output.sum().backward()
 
 
 def test_an_old_torch_is_refused():

@@ -46,12 +46,12 @@ def test_parameters_and_copies():
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        ({"num_experts": 0}, ValueError, "num_experts must be at least 1, got 0"),
+        ({"num_experts": 0}, ValueError, "num_experts must be from 1 to .*, got 0"),
         ({"hidden": 12}, ValueError, "hidden must be a multiple of 8, got 12"),
-        ({"intermediate": 8.0}, TypeError, r"intermediate must be an integer, got 8\.0"),
+        ({"intermediate": 8.0}, TypeError, r"intermediate must be an int, got 8\.0"),
         ({"activation": "silu"}, TypeError, "activation must be .* got 'silu'"),
-        ({"saved_rows": -1}, ValueError, "saved_rows must be at least 0, got -1"),
-        ({"headroom": -1}, ValueError, "headroom must be at least 0, got -1"),
+        ({"saved_rows": -1}, ValueError, "saved_rows must be from 0 to .*, got -1"),
+        ({"headroom": -1}, ValueError, "headroom must be from 0 to .*, got -1"),
     ],
 )
 def test_bad_arguments(change, error, message):

@@ -1,5 +1,8 @@
 """A failed step raises on every rank, reaches neither weights nor optimizer state, and can be got over."""
 
+import copy
+import gc
+import io
 import time
 
 import pytest
@@ -89,3 +92,42 @@ def test_training_goes_on_as_if_the_failed_step_had_not_been(ranks, device, shap
 @pytest.mark.parametrize("how", ["closure", "keyword closure"])
 def test_a_fault_inside_the_optimizers_closure(ranks, how):
     m.on_ranks(ranks, recover, "cpu", (1, 2, 2), "routing", how)
+
+
+def still_guarded(rank, device, how):
+    model = m.Model()
+    root = torch.nn.ModuleList(model.blocks) if how == "passing wrapper" else model
+    with m.spread(root, device, (2, 1, 2), fsdp=False) as group:
+        if how == "copy":
+            model = copy.deepcopy(copy.deepcopy(model))
+        del root
+        gc.collect()
+        if rank == CULPRIT:
+            bad_id(model)
+        model(*m.batch(rank, 8, device)).backward()
+        if how == "closed":  # Ranks 0 and 1 have no fault of their own.
+            group.close()
+        for part in model.blocks[1].experts, model.blocks[0].dense:
+            with pytest.raises(torch_ep.RoutingError, match="rank 3"):
+                m.sgd(part.parameters()).step()
+        assert all(parameter.grad is None for parameter in model.blocks.parameters())
+
+
+@pytest.mark.parametrize("how", ["copy", "passing wrapper", "closed"])
+def test_the_guard_follows_the_experts(ranks, how):
+    m.on_ranks(ranks, still_guarded, "cpu", how)
+
+
+def saved_whole_then_closed(rank, device):
+    model = m.Model()
+    with m.spread(model, device, (1, 1, 4), fsdp=False):
+        with pytest.raises(TypeError, match=r"cannot be pickled.*state dict"):
+            torch.save(model, io.BytesIO())
+        model(*m.batch(rank, 8, device)).backward()
+    before = m.whole(model.first.weight)
+    m.sgd(model.parameters()).step()
+    assert not torch.equal(model.first.weight, before)
+
+
+def test_a_model_refuses_pickling_and_a_good_step_survives_close(ranks):
+    m.on_ranks(ranks, saved_whole_then_closed, "cpu")

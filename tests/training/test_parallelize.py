@@ -227,16 +227,26 @@ def refusals(rank, device):
         (ValueError, r"0 has \(4, 8\), 1 has \(8, 8\)", {"model": unequal}),
         (ValueError, "num_experts.*6", {"model": m.Model(experts=6)}),
         (ValueError, "pass top_k", {"top_k": None}),
-        (ValueError, "headroom must be at least 0, got -1", {"headroom": -1}),
-        (TypeError, "saved_rows must be an integer, got 0.5", {"saved_rows": 0.5}),
+        (ValueError, "headroom must be from 0 to .*, got -1", {"headroom": -1}),
+        (TypeError, "saved_rows must be an int, got 0.5", {"saved_rows": 0.5}),
+        (TypeError, "model must be a torch.nn.Module, got list", {"model": [model]}),
+        (ValueError, "fsdp=True does not support containers", {"model": model.blocks}),
+        (TypeError, "mp_policy must be of type MixedPrecisionPolicy, got torch.bf", {"mp_policy": torch.bfloat16}),
+        (TypeError, "mp_policy must be .* got None", {"mp_policy": None}),
+        (TypeError, "param_dtype must be a torch.dtype", {"mp_policy": MixedPrecisionPolicy("bf16")}),
+        (TypeError, "offload_policy must be .* got True", {"offload_policy": True}),
+        (ValueError, "must divide the 4 ranks .* got 3", {"reshard_after_forward": 3}),
+        (TypeError, "takes no module", {"module": model}),
         (TypeError, "takes mixed_precision", {"mixed_precision": None}),
         (ValueError, "reshard_after_forward .* fsdp is False", {"fsdp": False, "reshard_after_forward": True}),
     ]:
         with pytest.raises(error, match=message):
             torch_ep.parallelize(**{"model": model, "mesh": mesh, "max_tokens": 8, "top_k": 2, **change})
     assert not any(isinstance(parameter, DTensor) for parameter in model.parameters())
-    with m.spread(model, device, (1, 1, 4)), pytest.raises(ValueError, match=r"blocks\.0\.experts is sharded already"):
-        m.spread(model, device, (1, 1, 4))
+    with m.spread(model, device, (1, 1, 4)) as group:
+        assert group.name == "ep0"  # No refusal left a group behind.
+        with pytest.raises(ValueError, match=r"blocks\.0\.experts is sharded already"):
+            m.spread(model, device, (1, 1, 4))
 
 
 def test_refusals_name_the_reason_and_leave_the_model_alone(ranks):

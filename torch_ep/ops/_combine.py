@@ -41,12 +41,12 @@ class _Combine(torch.autograd.Function):
     ) -> Tensor:
         y = _torch.below_autograd(combine, keys, rows, handle, group, headroom, weights)
         ctx.save_for_backward(rows if weights is not None and weights.requires_grad else None, weights, *handle)
-        ctx.group, ctx.headroom = group, headroom
+        _library.remember_group(ctx, group, headroom)
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        _library.refuse_second_derivative("combine")
+        _library.check_backward("combine", ctx)
         rows, weights, *handle = ctx.saved_tensors
         grad_rows, grad_weights = combine_backward(grad, handle, ctx.group, ctx.headroom), None
         if weights is not None:

@@ -61,12 +61,12 @@ class _Dispatch(torch.autograd.Function):
             dispatch, keys, x, expert_ids, expert_weights, group, local_experts, capacity, headroom, align
         )
         ctx.save_for_backward(*outputs[4:])
-        ctx.group, ctx.headroom = group, headroom
+        _library.remember_group(ctx, group, headroom)
         return outputs
 
     @staticmethod
     def backward(ctx: Any, rows: Tensor, weights: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        _library.refuse_second_derivative("dispatch")
+        _library.check_backward("dispatch", ctx)
         x, expert_weights = dispatch_backward(rows, weights, ctx.saved_tensors, ctx.group, ctx.headroom)
         return None, x, None, expert_weights, *[None] * 6
 

@@ -49,7 +49,8 @@ def _bytes(scales: Tensor) -> Tensor:
 class _DispatchFp8(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, keys: _torch.KeySet, *args: Any) -> tuple[Tensor, ...]:
-        data, scales, _, _, ctx.group, _, _, ctx.headroom, _, _ = args
+        data, scales, _, _, group, _, _, headroom, _, _ = args
+        _library.remember_group(ctx, group, headroom)
         refuse_gradient("dispatch", "x", data, scales)
         outputs = _torch.below_autograd(dispatch_fp8, keys, *args[:-1], None)
         ctx.save_for_backward(*outputs[5:])
@@ -60,7 +61,7 @@ class _DispatchFp8(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, _scales: None, _data: None, weights: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-        _library.refuse_second_derivative("dispatch")
+        _library.check_backward("dispatch", ctx)
         origins, _slots = handle = ctx.saved_tensors
         if weights is None:  # the peers still expect this rank
             weights = torch.zeros_like(origins, dtype=ctx.dtype)

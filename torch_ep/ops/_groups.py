@@ -16,6 +16,18 @@ _log = logging.getLogger("torch_ep")
 
 
 @dataclass
+class Lifetime:
+    """What outlives a group. Its name cannot tell whether it is open, since a later group may take that."""
+
+    closed: bool = False
+    last_fault: Fault | None = None  # the one that was pending when it closed
+
+
+def closed_error(name: str) -> ValueError:
+    return ValueError(f"group {name!r} is closed")
+
+
+@dataclass
 class Entry:
     """An open group."""
 
@@ -29,6 +41,7 @@ class Entry:
     defer: bool = False
     logged: bool = False
     warned: bool = False
+    lifetime: Lifetime = field(default_factory=Lifetime)
 
     @property
     def backends(self) -> list[Backend]:
@@ -38,12 +51,20 @@ class Entry:
     def fault(self) -> Fault | None:
         return (self.kernels and self.kernels.fault()) or self.collective.fault()
 
+    def settled_fault(self) -> Fault | None:
+        """Waits for the queued ops first."""
+        for each in self.backends:
+            each.synchronize()
+        return self.fault()
+
     def reset(self) -> None:
         for each in self.backends:
             each.reset()
         self.logged = False
 
     def close(self) -> None:
+        self.lifetime.closed = True
+        self.lifetime.last_fault = self.settled_fault()
         for each in self.backends:
             each.close()
 
@@ -102,6 +123,12 @@ def _groupless(device: torch.device) -> Entry:
         kernels = cuda.alone(device) if on_gpu and reason is None else None
         entries[device] = Entry("", None, device, kernels, collective.alone(), reason)
     return entries[device]
+
+
+def lifetime(name: str | None) -> Lifetime | None:
+    """None without a group, which tracing and the meta device do not need."""
+    entry = current.scope.named.get(name or "")
+    return None if entry is None else entry.lifetime
 
 
 def config(name: str) -> Config:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from torch_ep.backends._contract import Backend
 from torch_ep.ops import _groups, _torch
@@ -36,6 +37,8 @@ def define(
     op = getattr(torch.ops.ep, name).default
 
     def autograd(keys: _torch.KeySet, *args: Any) -> Any:
+        if forward_ad._current_level >= 0:
+            _refuse_tangents(args)
         if torch.is_grad_enabled() and _torch.any_requires_grad(*args):
             if function is not None:
                 return function.apply(keys, *args)
@@ -89,7 +92,19 @@ def fitting_backend(op: str, group: str, like: Tensor, hidden: int, top_k: int, 
     return _groups.backend(group, op, like)
 
 
-def refuse_second_derivative(op: str) -> None:
-    """Backward runs in grad mode only under `create_graph=True`, where a silently constant gradient would be wrong."""
+def _refuse_tangents(args: tuple[Any, ...]) -> None:
+    """The outputs would have none, which counts as a derivative of zero."""
+    if any(isinstance(arg, Tensor) and forward_ad.unpack_dual(arg).tangent is not None for arg in args):
+        raise NotImplementedError("torch_ep's ops have no forward-mode derivative; use backward()")
+
+
+def remember_group(ctx: Any, group: str | None, headroom: int) -> None:
+    ctx.group, ctx.headroom, ctx.lifetime = group, headroom, _groups.lifetime(group)
+
+
+def check_backward(op: str, ctx: Any) -> None:
+    # Backward runs in grad mode only under `create_graph=True`, where a silently constant gradient would be wrong.
     if torch.is_grad_enabled():
         raise NotImplementedError(f"{op} has no second derivative; call backward without create_graph=True")
+    if ctx.lifetime is not None and ctx.lifetime.closed:
+        raise _groups.closed_error(ctx.group)

@@ -102,14 +102,15 @@ class _MegaMoE(torch.autograd.Function):
             saved_rows = expert_ids.numel()
         y, saved = _torch.below_autograd(mega_moe, keys, *inputs, group, headroom, saved_rows, None, *rest)
         ctx.save_for_backward(saved, *inputs, *options[:3], *options[-3:])
-        ctx.group, ctx.headroom, ctx.settings = group, headroom, options[3:-3]
+        _library.remember_group(ctx, group, headroom)
+        ctx.settings = options[3:-3]
         ctx.mark_non_differentiable(saved)
         ctx.set_materialize_grads(False)  # or backward would fill a second `saved` with zeros
         return y, saved
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-        _library.refuse_second_derivative("mega_moe")
+        _library.check_backward("mega_moe", ctx)
         saved, *inputs, up, gate_up_bias, down_bias, gate_up_scales, up_scales, down_scales = ctx.saved_tensors
         if grad is None:  # the peers still expect this rank
             grad = torch.zeros_like(inputs[0])

@@ -1,16 +1,46 @@
 """FSDP2 around expert parallelism: dense weights are sharded over shard x ep, and experts over shard alone."""
 
 import dataclasses
+import inspect
 import itertools
+from collections.abc import Callable, Collection
+from types import NoneType
 from typing import Any
 
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.fsdp._fully_shard._fsdp_init import _validate_module
 from torch.distributed.tensor import Shard
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict)
+_OPTION_TYPES: dict[str, tuple[Any, ...]] = {
+    "mp_policy": (MixedPrecisionPolicy,),
+    "offload_policy": (OffloadPolicy,),
+    "reshard_after_forward": (bool, int, NoneType),
+    "shard_placement_fn": (Callable, NoneType),
+    "ignored_params": (Collection, NoneType),
+}
+
+
+def check(model: nn.Module, mesh: DeviceMesh, options: dict[str, Any]) -> None:
+    """Refuses what FSDP would, but only with the model half converted, or in its first forward."""
+    if unknown := [name for name in options if name not in inspect.signature(fully_shard).parameters]:
+        raise TypeError(f"neither parallelize nor fully_shard takes {', '.join(unknown)}")
+    if own := [name for name in options if name in ("module", "dp_mesh_dims")]:
+        raise TypeError(f"parallelize chooses fully_shard's modules and meshes itself, so it takes no {own[0]}")
+    for name, kinds in _OPTION_TYPES.items():
+        if name in options and not isinstance(options[name], kinds):
+            wanted = " or ".join(kind.__name__ for kind in kinds)
+            raise TypeError(f"{name} must be of type {wanted}, got {options[name]!r}")
+    for name in "param_dtype", "reduce_dtype", "output_dtype":
+        if not isinstance(dtype := getattr(options.get("mp_policy"), name, None), torch.dtype | None):
+            raise TypeError(f"mp_policy.{name} must be a torch.dtype or None, got {dtype!r}")
+    ranks, shards = options.get("reshard_after_forward"), _size(mesh, "shard") * _size(mesh, "ep")
+    if type(ranks) is int and (ranks < 1 or shards % ranks):
+        raise ValueError(f"reshard_after_forward must divide the {shards} ranks that shard a weight, got {ranks}")
+    _validate_module(model, "parallelize with fsdp=True")  # Which containers it refuses depends on the version.
 
 
 def dense_mesh(mesh: DeviceMesh) -> DeviceMesh:

@@ -3,7 +3,6 @@
 DTensor, FSDP and transformers take seconds to import, so they are imported when `parallelize` runs.
 """
 
-import inspect
 from typing import Any
 
 import torch
@@ -11,8 +10,8 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from torch_ep._group import ExpertGroup
+from torch_ep._settings import check_layer_settings
 from torch_ep.nn import Experts
-from torch_ep.training._settings import check_layer_settings
 from torch_ep.training._share import Share
 
 _DIMENSIONS = ("replicate", "shard", "ep")
@@ -61,8 +60,11 @@ def parallelize(
     # Everything that can be refused is refused before the model changes.
     _check_mesh(mesh)
     check_layer_settings(saved_rows, headroom)
-    _check_fsdp_options(fsdp, fsdp_options)
     experts, num_experts, hidden = _find_experts(model)
+    if fsdp:
+        _fsdp.check(model, mesh, fsdp_options)
+    elif fsdp_options:
+        raise ValueError(f"{', '.join(fsdp_options)} would go to fully_shard, but fsdp is False")
     device = torch.empty(0, device=mesh.device_type).device
     group = ExpertGroup(
         mesh.get_group("ep"),
@@ -88,7 +90,7 @@ def parallelize(
         _switch(model, theirs)
     if fsdp:
         _fsdp.shard_model(model, experts, mesh, fsdp_options)
-    guard_steps(model, group, _fsdp.dense_mesh(mesh) if fsdp else mesh)
+    guard_steps(model, experts, group, _fsdp.dense_mesh(mesh) if fsdp else mesh)
     if device.type == "cpu":
         save_random_states_before_meshes()
     return group
@@ -105,19 +107,12 @@ def _check_mesh(mesh: DeviceMesh) -> None:
         )
 
 
-def _check_fsdp_options(fsdp: bool, options: dict[str, Any]) -> None:
-    from torch.distributed.fsdp import fully_shard
-
-    if options and not fsdp:
-        raise ValueError(f"{', '.join(options)} would go to fully_shard, but fsdp is False")
-    if unknown := [name for name in options if name not in inspect.signature(fully_shard).parameters]:
-        raise TypeError(f"neither parallelize nor fully_shard takes {', '.join(unknown)}")
-
-
 def _find_experts(model: nn.Module) -> tuple[list[Any], int, int]:
     """The experts modules, and the expert count and hidden size that they share."""
     from torch.distributed.tensor import DTensor
 
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     if getattr(model, "is_quantized", False):
         method = getattr(model, "quantization_method", "an unknown method")
         raise ValueError(f"model is quantised with {method}, which torch_ep cannot compute with; load it dequantised")
