@@ -47,7 +47,7 @@ class Card:
         with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="relaxed"):
             result = run()
 
-        def replay() -> Result:
+        def replay(keep_inputs_alive: object = run) -> Result:
             graph.replay()
             return result
 

@@ -65,8 +65,8 @@ def alone(device: torch.device) -> Backend:
     return cast(Backend, Fused(Solo(device)))
 
 
-def compile_seconds(hidden: int, intermediate: int, top_k: int, file: str = "forward.cu") -> float:
-    """How long a new shape takes to compile, past the cache. No kernel is specialised on `top_k`."""
+def compile_seconds(hidden: int, intermediate: int, file: str) -> float:
+    """How long a new shape takes to compile, past the cache."""
     start = time.perf_counter()
     compile_cubin(gemm_source(file, torch.bfloat16, hidden, intermediate), "sm_90a", report=io.StringIO())
     return time.perf_counter() - start

@@ -20,7 +20,7 @@ from torch_ep.testing import capture, run_ranks
 RANKS = 8
 BARRIERS = 400  # A replay lasts longer than the host takes to launch every rank's next one.
 HOST_CALLS = 50  # Few enough to fit the launch queue, so that the host never waits for the GPU.
-NEW_SHAPE = (2048, 1408, 6)
+NEW_SHAPE = (2048, 1408)
 
 
 def latency(card: Card) -> Iterator[Row]:
@@ -30,7 +30,7 @@ def latency(card: Card) -> Iterator[Row]:
     yield {"what": "the same, with gradients", "time": _host_us(trainable(layer)), "unit": "us"}
     for name in ("forward", "backward"):
         seconds = cuda.compile_seconds(*NEW_SHAPE, f"{name}.cu")
-        yield {"what": f"compiling the {name} kernel for H, I, K = {NEW_SHAPE}", "time": seconds, "unit": "s"}
+        yield {"what": f"compiling the {name} kernel for H, I = {NEW_SHAPE}", "time": seconds, "unit": "s"}
     yield {"what": f"a barrier among {RANKS} streams, from CUDA graphs", "time": _barrier_us(card), "unit": "us"}
 
 
