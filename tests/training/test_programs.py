@@ -63,7 +63,7 @@ def test_the_demo_refuses_a_zero(option):
         main(["demo", option, "0"])
 
 
-def test_the_example_resumes_in_a_new_process_with_a_warm_compile_cache(tmp_path):
+def test_the_example_resumes_in_a_new_process(tmp_path):
     command = *TORCHRUN, "examples/train.py", "--steps=6"
     first = losses(python(*command, "--save", tmp_path, "--save-every=3"))
     assert first[6] < first[1]
