@@ -9,10 +9,13 @@ constexpr int kReprieves = 4;
 
 EP_INLINE Sighting wait_for(const BarrierParams& p, const FlagBarrier<PeerMemory>& barrier, int peer, u32 round) {
   // Most peers are microseconds away, and a bare look at the flag takes a third of the time of a full poll.
+#pragma unroll 1
   for (int look = 0; look < 64; ++look) {
     if (barrier.transport.load(barrier.word(round, peer)) == barrier.flag(round)) return {Peer::kArrived};
   }
   const Context& context = barrier.transport.context;
+  // One deadline for all of this thread's peers.
+  if (barrier.transport.deadline == 0) barrier.transport.deadline = nanoseconds() + p.timeout_ns;
   for (int reprieves = 0;; ++reprieves) {
     const Sighting sighting = barrier.wait(peer, round);
     if (sighting.state != Peer::kWaiting || reprieves == kReprieves || faulted(context)) return sighting;
@@ -27,9 +30,10 @@ EP_INLINE Sighting wait_for(const BarrierParams& p, const FlagBarrier<PeerMemory
 extern "C" __global__ void __launch_bounds__(kBarrierThreads)
     ep_barrier(const __grid_constant__ Context context, const __grid_constant__ BarrierParams p) {
   if (p.refusal.kind && threadIdx.x == 0) record_fault(context, p.refusal);
+  // A barrier's time is its trips to L2, so these loads make one, together with that of `enter`.
   u32* rounds = p.rounds + 2 * p.tag;
   const u32 sent = rounds[0] + 1, received = rounds[1] + 1;
-  PeerMemory transport{context, p.flags, on_rank<u32>(context, context.rank, p.flags), nanoseconds() + p.timeout_ns};
+  PeerMemory transport(context, p.flags, p.own_flags);
   const FlagBarrier<PeerMemory> barrier{transport, context.rank, context.ranks, p.tag, u32(context.op)};
 
   if (enter(context)) {

@@ -1,21 +1,7 @@
-// Copies this rank's tokens to where peers can read them, and counts each chunk of ids for the sort.
+// Copies this rank's tokens to where peers can read them.
 #include "comm/context.cuh"
-#include "routing/ids.cuh"
 
 namespace ep {
-
-EP_INLINE void count_chunk(const Ids& ids, int* histogram) {
-  extern __shared__ int counts[];
-  for (int e = threadIdx.x; e < count_keys(ids); e += blockDim.x) counts[e] = 0;
-  __syncthreads();
-  const i64 begin = i64(blockIdx.x) * ids.chunk, end = min(begin + ids.chunk, i64(ids.count));
-  for (i64 slot = begin + threadIdx.x; slot < end; slot += blockDim.x) {
-    const i64 id = read_id(ids, slot);
-    if (is_expert(ids, id)) atomicAdd(&counts[key_of(ids, slot, id)], 1);
-  }
-  __syncthreads();
-  for (int e = threadIdx.x; e < count_keys(ids); e += blockDim.x) histogram[e] = counts[e];
-}
 
 // A warp copies 2 KB of a row at a time, with all of its loads in flight together.
 EP_INLINE void copy_rows(const RowCopy& copy, int tokens, int row_bytes) {
@@ -38,12 +24,11 @@ EP_INLINE void copy_rows(const RowCopy& copy, int tokens, int row_bytes) {
 
 extern "C" __global__ void __launch_bounds__(kRoutingThreads, 1)
     ep_publish(const __grid_constant__ Context context, const __grid_constant__ PublishParams p) {
-  let_next_kernel_launch();
-  if (!enter(context)) return;
-  if (p.ids.chunks > 1 && blockIdx.x < p.ids.chunks) count_chunk(p.ids, p.histograms + blockIdx.x * count_keys(p.ids));
-  for (const RowCopy& copy : p.copies) {
-    if (copy.source) copy_rows(copy, p.tokens, p.row_bytes);
-  }
+  run_beside_sort(context, true, [&] {
+    for (const RowCopy& copy : p.copies) {
+      if (copy.source) copy_rows(copy, p.tokens, p.row_bytes);
+    }
+  });
 }
 
 }  // namespace ep

@@ -36,11 +36,7 @@ EP_INLINE void quantize_rows(const QuantizeParams& p) {
 
 extern "C" __global__ void __launch_bounds__(kRoutingThreads, 1)
     ep_quantize(const __grid_constant__ Context context, const __grid_constant__ QuantizeParams p) {
-  let_next_kernel_launch();
-  trace_sm(context);
-  // This may run beside the sort, whose results it does not need. A call with no group has no status until then.
-  if (!p.in_group || !faulted(context)) quantize_rows(p);
-  await_previous_kernel();  // since the next kernel waits for this one alone
+  run_beside_sort(context, p.in_group, [&] { quantize_rows(p); });
 }
 
 }  // namespace ep

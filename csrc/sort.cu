@@ -12,9 +12,61 @@ EP_INLINE void visit_slots(const SortParams& p, int warp, Visit visit) {
   const int each = EP_CEIL_DIV(p.ids.chunk, p.warps * 32) * 32;
   const i64 chunk = i64(blockIdx.x) * p.ids.chunk, begin = chunk + i64(warp) * each;
   const i64 end = min(min(begin + each, chunk + p.ids.chunk), i64(p.ids.count));
+#pragma unroll 1
   for (i64 first = begin; first < end; first += 32) {
     const i64 slot = first + lane_id();
     visit(slot < end ? int(slot) : -1, slot < end ? read_id(p.ids, slot) : -1);
+  }
+}
+
+// With many ids, this runs first and counts each chunk.
+extern "C" __global__ void __launch_bounds__(kRoutingThreads, 1)
+    ep_histogram(const __grid_constant__ Context context, const __grid_constant__ SortParams p) {
+  let_next_kernel_launch();
+  if (!enter(context)) return;
+  extern __shared__ int counts[];
+  const int keys = count_keys(p.ids);
+  for (int e = threadIdx.x; e < keys; e += blockDim.x) counts[e] = 0;
+  __syncthreads();
+  const i64 begin = i64(blockIdx.x) * p.ids.chunk, end = min(begin + p.ids.chunk, i64(p.ids.count));
+  for (i64 slot = begin + threadIdx.x; slot < end; slot += blockDim.x) {
+    const i64 id = read_id(p.ids, slot);
+    if (is_expert(p.ids, id)) atomicAdd(&counts[key_of(p.ids, slot, id)], 1);
+  }
+  __syncthreads();
+  for (int e = threadIdx.x; e < keys; e += blockDim.x) p.histograms[blockIdx.x * keys + e] = counts[e];
+}
+
+// The block calls `use(i, read(i))` for every i below n, with several reads in flight in each thread.
+template <class Read, class Use>
+EP_INLINE void in_batches(int n, Read read, Use use) {
+  constexpr int kBatch = 8;
+#pragma unroll 1
+  for (int first = threadIdx.x; first < n; first += kBatch * blockDim.x) {
+    decltype(read(0)) values[kBatch];
+#pragma unroll
+    for (int j = 0; j < kBatch; ++j) values[j] = read(min(first + j * int(blockDim.x), n - 1));
+#pragma unroll
+    for (int j = 0; j < kBatch; ++j) {
+      if (first + j * blockDim.x < n) use(first + j * blockDim.x, values[j]);
+    }
+  }
+}
+
+// Counts each key's slots: in `earlier` those of the chunks before this block's, and in `others` the rest.
+EP_INLINE void count_slots(const SortParams& p, int* earlier, int* others) {
+  const u32 keys = count_keys(p.ids);
+  if (p.histograms) {
+    in_batches(
+        p.ids.chunks * keys, [&](int i) { return p.histograms[i]; },
+        [&](u32 i, int count) { atomicAdd((i < blockIdx.x * keys ? earlier : others) + i % keys, count); });
+  } else {
+    in_batches(
+        p.ids.count, [&](int slot) { return read_id(p.ids, slot); },
+        [&](u32 slot, i64 id) {
+          int* counts = slot < blockIdx.x * p.ids.chunk ? earlier : others;
+          if (is_expert(p.ids, id)) atomicAdd(counts + key_of(p.ids, slot, id), 1);
+        });
   }
 }
 
@@ -31,25 +83,17 @@ extern "C" __global__ void __launch_bounds__(kRoutingThreads, 1)
   for (int i = threadIdx.x; i < (p.warps + 2) * keys + 1; i += blockDim.x) shared[i] = 0;
   __syncthreads();
 
-  if (p.ids.chunks > 1) {
-#pragma unroll 16
-    for (int i = threadIdx.x; i < p.ids.chunks * keys; i += blockDim.x) {
-      const int count = p.histograms[i];
-      atomicAdd(&starts[i % keys], count);
-      if (i < blockIdx.x * keys) atomicAdd(&earlier[i % keys], count);
-    }
-  }
+  count_slots(p, earlier, starts);
   if (warp < p.warps) {
     visit_slots(p, warp, [&](int slot, i64 id) {
       if (is_expert(p.ids, id)) {
         atomicAdd(&own[key_of(p.ids, slot, id)], 1);
-        if (p.ids.chunks == 1) atomicAdd(&starts[key_of(p.ids, slot, id)], 1);
       } else if (id != -1) {
         record_own_fault(context, kRouting, id, p.ids.experts);
       }
     });
   }
-  exclusive_sums(starts, keys, [&](int e) { return starts[e]; });
+  exclusive_sums(starts, keys, [&](int e) { return earlier[e] + starts[e]; });
 
   // Each warp's counts become its first positions.
   constexpr int kBatch = 8;

@@ -12,9 +12,11 @@ namespace ep {
 #define EP_STALL_TICKS 14
 #endif
 
+EP_INLINE i64 workspace_of(const Context& context, int rank) { return context.peers ? context.peers[rank] : 0; }
+
 template <class T>
 EP_INLINE T* on_rank(const Context& context, int rank, Region region) {
-  return reinterpret_cast<T*>((context.peers ? context.peers[rank] : 0) + region);
+  return reinterpret_cast<T*>(workspace_of(context, rank) + region);
 }
 
 EP_INLINE bool faulted(const Context& context) { return load_relaxed(&context.status->kind) != 0; }
@@ -30,6 +32,16 @@ EP_INLINE bool enter(const Context& context) {
   trace_sm(context);
   if (context.fresh && blockIdx.x == 0 && threadIdx.x == 0) context.status->kind = 0;
   return !__syncthreads_or(!context.fresh && threadIdx.x == 0 && faulted(context));
+}
+
+// In place of `enter`, for a kernel that follows the sort and needs none of its results.
+// A call with no group has no status until the sort has run, and nothing that a fault could make unsafe to write.
+template <class Work>
+EP_INLINE void run_beside_sort(const Context& context, bool in_group, Work work) {
+  let_next_kernel_launch();
+  trace_sm(context);
+  if (!in_group || !faulted(context)) work();
+  await_previous_kernel();  // since the next kernel waits for this one alone
 }
 
 // The first fault wins.

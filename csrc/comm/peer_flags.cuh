@@ -10,11 +10,16 @@ struct PeerMemory {
   const Context& context;
   Region flags;
   const u32* own;
-  i64 deadline;
+  i64 nearest;  // the workspace of the peer with this thread's number, which is most often the only one that it serves
+  i64 deadline = 0;
+
+  EP_INLINE PeerMemory(const Context& context, Region flags, const u32* own)
+      : context(context), flags(flags), own(own), nearest(workspace_of(context, min(threadIdx.x, context.ranks - 1))) {}
 
   // Release: what earlier kernels of this rank wrote, here or on a peer, is visible before the flag is.
   EP_INLINE void put(int peer, int word, u32 value) const {
-    store_release_system(on_rank<u32>(context, peer, flags) + word, value);
+    const i64 workspace = peer == threadIdx.x ? nearest : workspace_of(context, peer);
+    store_release_system(reinterpret_cast<u32*>(workspace + flags) + word, value);
   }
 
   // Acquire: later kernels of this rank see what the peer wrote before its flag.
@@ -29,7 +34,7 @@ EP_INLINE u32* on_rail_word(FaultRecord* status) { return reinterpret_cast<u32*>
 
 // The whole block calls it, once this rank's status holds its fault.
 EP_INLINE void alarm_domain(const Context& context, Region flags) {
-  PeerMemory transport{context, flags, nullptr, 0};
+  PeerMemory transport(context, flags, nullptr);
   const FlagBarrier<PeerMemory> barrier{transport, context.rank, context.ranks, 0, 0};
   for (int peer = threadIdx.x; peer < context.ranks; peer += blockDim.x) {
     if (peer != context.rank) barrier.alarm(peer);

@@ -64,6 +64,7 @@ struct Ids {
   int chunks;
   int experts;
   int parts;  // the slots are this many equal parts, one per source domain, and rows are ordered by part first
+  int part_slots;
 };
 
 // A slot of the sender's, in the order of its experts.
@@ -98,6 +99,7 @@ struct BarrierParams {
   i64 timeout_ns;
   Region flags;
   Region status;
+  const u32* own_flags;
   u32* rounds;  // [kTags][2]: sent, received
   int tag;
   int arrive;
@@ -111,8 +113,6 @@ struct RowCopy {
 };
 
 struct PublishParams {
-  Ids ids;
-  int* histograms;  // [chunks][keys]
   RowCopy copies[2];
   int tokens;
   int row_bytes;
@@ -129,8 +129,8 @@ struct QuantizeParams {
 struct SortParams {
   Ids ids;
   Scalars weights;
-  const int* histograms;
-  int* starts;  // [keys + 2]: each key's first position, the end, and `needs_dx`
+  int* histograms;  // [chunks][keys], or null if every block is to count all ids itself
+  int* starts;      // [keys + 2]: each key's first position, the end, and `needs_dx`
   Sorted* sorted;
   int* slots;  // [T * K]: the key, or -1
   int warps;
@@ -175,6 +175,11 @@ struct RowsParams {
   int row_bytes;
   int rank_slots;
   int top_k;
+};
+
+struct FetchParams {
+  RowsParams rows;  // whose `rows` are one per token of every rank, and whose `count` is that of those tokens
+  const Summary* summary;
 };
 
 // Words to overwrite after a fault.

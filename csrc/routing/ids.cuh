@@ -15,8 +15,6 @@ EP_INLINE bool is_expert(const Ids& ids, i64 id) { return u64(id) < u64(ids.expe
 // Slots are sorted by expert, then part.
 EP_INLINE int count_keys(const Ids& ids) { return ids.experts * ids.parts; }
 
-EP_INLINE int key_of(const Ids& ids, int slot, i64 id) {
-  return ids.parts == 1 ? int(id) : int(id) * ids.parts + slot / (ids.count / ids.parts);
-}
+EP_INLINE int key_of(const Ids& ids, u32 slot, i64 id) { return int(id) * ids.parts + slot / u32(ids.part_slots); }
 
 }  // namespace ep

@@ -134,13 +134,28 @@ def test_without_a_gpu_only_the_model_is_printed(capsys, monkeypatch):
     assert main(["bench", "--only", "links"]) == 0
 
 
-def test_the_link_model_agrees_with_counting():
-    tokens, hidden, _, experts, top_k = links.DEEPSEEK
+@pytest.mark.parametrize("name", links.MODELS)
+def test_the_link_model_agrees_with_counting(name):
+    tokens, hidden, _, experts, top_k = links.MODELS[name]
     ids = _layers.random_layer(Shape(tokens, 8, 8, experts, top_k), CPU).ids
-    for row in links.model():
-        domain = ids // (experts // (row["ranks"] // links.RANKS_PER_DOMAIN))
-        crossings = sum(len(set(token) - {0}) for token in domain.tolist())
+    rows = [row for row in links.model() if row["shape"] == name]
+    assert len(rows) >= 5
+
+    def others_needed(parts):
+        return sum(len(set(token) - {0}) for token in (ids // (experts // parts)).tolist())
+
+    for row in rows:
+        crossings = others_needed(row["ranks"] // links.RANKS_PER_DOMAIN)
         assert row["network MB"] == pytest.approx(2 * crossings * 2 * hidden / 1e6, rel=0.02)
+    results = int((ids >= experts // 8).sum())
+    pulled = others_needed(8) if rows[0]["tokens"] == "fetched" else results
+    assert rows[0]["NVLink MB"] == pytest.approx((pulled + results) * 2 * hidden / 1e6, rel=0.02)
+
+
+def test_tokens_are_fetched_where_nvlink_is_the_limit_and_that_is_faster():
+    (row,) = [row for row in links.model() if row["tokens"] == "fetched"]
+    assert (row["shape"], row["ranks"], row["limit"]) == ("fine-7b", 8, "NVLink")
+    assert row["fetching"] < row["layer ms, pulling"]
 
 
 def test_scratch_leaves_out_outputs_and_other_ranks():

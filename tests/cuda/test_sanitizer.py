@@ -19,12 +19,12 @@ LAYERS = [(None, 128, 64), ("fp8", 400, 208), ("mxfp4", 416, 160)]
 KERNELS = {*SMALL_KERNELS, "forward", "forward_fp8", "forward_fp4", "backward"}
 
 
-def every_op(rank, ranks, ranks_per_domain, layers, tokens, biased=True, headroom=100):
+def every_op(rank, ranks, ranks_per_domain, layers, tokens, biased=True, headroom=100, max_tokens=0):
     def normal(*shape):
         return (0.1 * torch.randn(shape, device="cuda", dtype=torch.bfloat16)).requires_grad_()
 
     for kind, hidden, intermediate in layers:
-        sizes = {"num_experts": 2 * ranks, "top_k": 3, "hidden": hidden, "max_tokens": tokens}
+        sizes = {"num_experts": 2 * ranks, "top_k": 3, "hidden": hidden, "max_tokens": max_tokens or tokens}
         with torch_ep.ExpertGroup(**sizes, ranks_per_domain=ranks_per_domain, backend="cuda") as group:
             x, weights = normal(tokens - rank, hidden), normal(tokens - rank, 3)
             ids = torch.randint(-1, 2 * ranks - 1, weights.shape, device="cuda")  # the last expert gets no rows
@@ -45,6 +45,7 @@ def main():
         run_ranks(every_op, 1, 1, None, LAYERS[:1], 3000, how="phases", device="cuda")  # several chunks and windows
         run_ranks(every_op, 1, 1, None, LAYERS[:1], 300, False, how="phases", device="cuda")  # gathers its tokens
         run_ranks(every_op, 2, 2, None, LAYERS, 70, how="phases", device="cuda")
+        run_ranks(every_op, 2, 2, None, LAYERS[:1], 70, False, 100, 2**15, how="phases", device="cuda")  # fetches them
         all_but_one = torch.cuda.get_device_properties(0).multi_processor_count - 1
         run_ranks(every_op, 1, 1, None, LAYERS, 20, True, all_but_one, how="phases", device="cuda")
         run_ranks(every_op, 4, 4, 2, LAYERS[:1], 70, how="phases", device="cuda")

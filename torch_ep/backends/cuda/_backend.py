@@ -1,4 +1,4 @@
-"""The ops as sequences of kernels: publish, barrier, plan, the op's own kernel, barrier, finish."""
+"""The ops as sequences of kernels: sort and publish, barrier, plan, the op's own kernel, barrier, finish."""
 
 import contextlib
 from collections.abc import Iterator
@@ -40,10 +40,7 @@ class Fused:
             key = self._replays.key(self._domain.enter(), headroom, saved_rows, x, ids, weights, *experts)
             if outputs := self._replays.repeat(key):
                 return outputs[0], outputs[1]
-            hidden = experts.down.shape[1]
-            steps = self._begin(C.kMegaMoe, ids, x.dtype, hidden, headroom)
-            if x.shape[1] != hidden:  # FP8 rows off the rail: the same region, in the shape that they stand for
-                x = x.as_strided((len(x), hidden), (hidden, 1))
+            steps = self._begin(C.kMegaMoe, ids, x.dtype, experts.down.shape[1], headroom)
             y, saved, repeatable = _fused.forward(steps, x, ids, weights, experts, saved_rows, self._load)
             if repeatable and self._domain.only_launches:
                 self._replays.remember(key, steps.allocated, (y, saved), steps.launcher.launched)
@@ -134,7 +131,7 @@ class CudaBackend(Fused):
             rows = tokens.new_empty((len(handle.origins), tokens.shape[1]))
             params = self._rows(steps, handle, rows, *steps.offer(tokens, "tokens"), row_of=self._row_of(steps, handle))
             if steps.layout:
-                steps.publish()
+                steps.publish(steps.launcher.sms)
                 steps.launcher.spread("invert", ceil_div(len(rows), C.kRoutingThreads), params)
                 self._domain.barrier(steps.launcher)
             steps.copy("dispatch", len(rows), params)

@@ -53,7 +53,6 @@ def compile_cubin(source: Source, arch: str, *, report: Any = None) -> bytes:
         return bytes(program.compile("cubin", cache=cache).code)
 
 
-@functools.cache
 def compile_together(sources: tuple[Source, ...], report: Any = None) -> None:
     """Puts Hopper kernels in the disk cache, in the time that the slowest takes. `report` is as above."""
     with ThreadPoolExecutor(len(sources)) as pool:

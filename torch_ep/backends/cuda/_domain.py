@@ -126,9 +126,9 @@ class Domain(Solo):
         return self.view(self.layout.tokens, dtype, tokens, hidden)
 
     def _barrier_params(self, arrive: int, wait: int) -> Any:
-        layout, timeout_ns = self.layout, self.timeout_ns
-        rounds = self.workspace.data_ptr() + layout.rounds
-        return C.BarrierParams(C.FaultRecord(), timeout_ns, layout.flags, layout.status, rounds, OPS_TAG, arrive, wait)
+        layout, own = self.layout, self.workspace.data_ptr()
+        regions = layout.flags, layout.status, own + layout.flags, own + layout.rounds
+        return C.BarrierParams(C.FaultRecord(), self.timeout_ns, *regions, OPS_TAG, arrive, wait)
 
     def enter(self) -> int:
         stream = super().enter()

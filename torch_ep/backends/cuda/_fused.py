@@ -1,6 +1,7 @@
 """`mega_moe` and its backward on the fused kernels."""
 
 import ctypes
+import functools
 import math
 import operator
 from typing import Any
@@ -15,12 +16,23 @@ from torch_ep.backends.cuda._operands import Operand, Weights, tensor_maps
 from torch_ep.backends.cuda._schedule import Load, Schedule, backward_schedule, forward_schedule
 from torch_ep.backends.cuda._source import C
 from torch_ep.backends.cuda._steps import Steps, ceil_div, scalars
+from torch_ep.backends.cuda._traffic import Traffic, fetching_pays
 
 # 0.5 * (1 + tanh(z)) is sigmoid(2 * z), so the tanh GELU is a SwiGLU with a cubic term.
 _GELU_ALPHA = 2 * math.sqrt(2 / math.pi)
 _GELU = C.Activation(_GELU_ALPHA, _GELU_ALPHA * 0.044715, math.inf, 0.0)
 _MOST_STRIDE = 2**31  # elements between rows that are gathered
 _NO_TASK = 2**31 - 1
+
+
+_compile_once = functools.cache(compile_together)
+
+
+def _fetching_pays(steps: Steps, weights: Weights) -> bool:
+    """By the group's most tokens, so that the kernel's variant does not depend on a call's."""
+    domain = steps.domain
+    sizes = domain.max_tokens, weights.hidden, weights.intermediate, weights.count * domain.ranks, steps.top_k
+    return domain.ranks > 1 and fetching_pays(Traffic(*sizes, domain.ranks * domain.parts, domain.ranks))
 
 
 class _Call:
@@ -30,19 +42,22 @@ class _Call:
         self, steps: Steps, x: Tensor, experts: Experts, grad: Tensor | None = None, saves: bool = False
     ) -> None:
         """A backward has a `grad`. A forward that `saves` rows will have a backward."""
-        strides = x.stride(0), 0 if grad is None else grad.stride(0)
-        local_rows = steps.layout is None and max(strides) < _MOST_STRIDE
-        self.steps, self.x, self.weights = steps, x, Weights(experts, x.dtype, grad is None, local_rows)
+        self.steps, self.x, self.weights = steps, x, Weights(experts, x.dtype, grad is None)
         launcher, weights = steps.launcher, self.weights
+        stride = max(x.stride(0), 0 if grad is None else grad.stride(0))
+        in_place = weights.can_gather and steps.layout is None and stride < _MOST_STRIDE
+        # A backward has more GEMM time to hide its pulls behind, and gains nothing by fetching.
+        self.fetches = weights.can_gather and grad is None and _fetching_pays(steps, weights)
+        gathers = in_place or self.fetches
         # Before the first barrier: compiling can take seconds, and loading waits for running kernels.
-        source, device = weights.source(weights.file), launcher.device.index
+        source = weights.source(weights.file, gathers)
         if saves:
-            compile_together((source, weights.source("backward")))
-        self._kernel = kernel(source, f"ep_{weights.file}", device)
+            _compile_once((source, weights.source("backward", in_place)))
+        self._kernel = kernel(source, f"ep_{weights.file}", launcher.device.index)
         self._activation = experts.activation
         self.blocks = min(2, launcher.sms)
         self.slots = steps.tokens * steps.top_k
-        fp8 = weights.file == "forward_fp8"
+        fp8 = experts.fp8 and grad is None
         expected = self.slots // steps.domain.parts  # a rank receives about as many rows as it sends
         self.load = Load(
             weights.hidden,
@@ -52,14 +67,14 @@ class _Call:
             steps.most_rows,
             launcher.sms,
             weights.cooperative,
-            weights.gathers,
+            gathers,
         )
         self.element_bytes = 1 if fp8 else 2
-        self._tokens = steps.offer_fp8(x) if fp8 else steps.offer(x, "tokens")
+        self._tokens = steps.offer_fp8(x, weights.hidden) if fp8 else steps.offer(x, "tokens")
 
     def pulled_bytes(self, schedule: Schedule) -> int:
         """Of a ring of tokens."""
-        rows = 0 if self.weights.gathers else schedule.ring * schedule.window_rows
+        rows = 0 if self.load.gathers else schedule.ring * schedule.window_rows
         return rows * self.weights.hidden * self.element_bytes
 
     def allocate(self, schedule: Schedule, *more: int) -> list[int]:
@@ -81,10 +96,12 @@ class _Call:
     def plan(self, saved: Tensor, **more: Any) -> Any:
         """Launches the plan, and returns the `Stream` that follows it."""
         steps, schedule, saved_rows = self.steps, self.schedule, min(len(saved), self.steps.most_rows)
+        row_of = steps.scratch(steps.most_rows * 4)[0] if self.fetches else 0
         steps.plan(
             self.weights.count,
             max(self.slots, steps.rank_slots // 8),
             origins=self._origins,
+            row_of=row_of,
             summary=self.summary,
             windows=self._windows,
             counters=self._counters,
@@ -94,6 +111,8 @@ class _Call:
             saved_rows=saved_rows,
             **more,
         )
+        if self.fetches:
+            self._tokens = steps.fetch(self._tokens, self._origins, row_of, self.summary)
         return C.Stream(
             self.summary,
             self._windows,

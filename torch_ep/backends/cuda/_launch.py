@@ -152,7 +152,7 @@ class Launcher:
         config = _launch_config(self.stream, blocks, threads, shared, cluster, chains and self.may_chain)
         self.launched.append(launch := kernel.bind(config, (context, *args)))
         check(launch.call())
-        self.may_chain = chains
+        self.may_chain = chains and kernel.name != "ep_barrier"
         if context.fresh:
             self.context = C.Context.from_buffer_copy(context)
             self.context.fresh = 0
@@ -168,33 +168,22 @@ SMALL_KERNELS = {
     "barrier": "barrier.cu",
     "publish": "publish.cu",
     "quantize": "quantize.cu",
+    "histogram": "sort.cu",
     "sort": "sort.cu",
     "plan": "plan.cu",
     "invert": "dispatch.cu",
     "dispatch": "dispatch.cu",
+    "fetch": "dispatch.cu",
     "combine": "combine.cu",
     "finish": "finish.cu",
 }
 
 
-# These wait for the kernel before, so their launch may overlap it. (`quantize` waits last, so it must not follow one
-# of them whose results it needs.) Nothing overlaps a barrier: a kernel that waited behind one would hold SMs for
+# These wait for the kernel before, so their launch may overlap it. (`publish` and `quantize` wait last, so they must
+# not follow one of them whose results they need.) Nothing is launched early behind a barrier: it would hold SMs for
 # as long as a peer is late.
-_CHAINED = {
-    f"ep_{name}"
-    for name in (
-        "publish",
-        "quantize",
-        "sort",
-        "plan",
-        "dispatch",
-        "finish",
-        "forward",
-        "forward_fp8",
-        "forward_fp4",
-        "backward",
-    )
-}
+_CHAINED = {f"ep_{name}" for name in SMALL_KERNELS.keys() - {"invert", "combine"}}
+_CHAINED |= {"ep_forward", "ep_forward_fp8", "ep_forward_fp4", "ep_backward"}
 
 
 @functools.cache

@@ -98,8 +98,7 @@ def gemm_source(
 class Weights:
     """The experts' tensors as the kernels take them. Only one whose strides TMA cannot express is copied."""
 
-    def __init__(self, experts: Experts, dtype: torch.dtype, forward: bool, local_rows: bool) -> None:
-        """`local_rows`: all tokens are in this rank's memory."""
+    def __init__(self, experts: Experts, dtype: torch.dtype, forward: bool) -> None:
         self.copied = False
         self._kept: list[Tensor] = []
         self.bits = {torch.float8_e4m3fn: 8, torch.uint8: 4}.get(experts.down.dtype, 16)
@@ -128,13 +127,13 @@ class Weights:
                 self._scales(*up_scales, half, self.hidden),
                 self._scales(experts.down_scales, 0, self.hidden, half),
             )
-        # The gradient of a router weight reads the ring for `down_bias`.
+        # Whether rows in this rank's memory can skip the ring. A router weight's gradient reads it for `down_bias`.
         narrow = self.bits == 16 and half < _NARROW and self.hidden % C.kBox == 0
-        self.gathers = local_rows and narrow and experts.down_bias is None
-        self._variant = dtype, self.hidden, half, up is None, *self.transposed, self.bits, self.gathers
+        self.can_gather = narrow and experts.down_bias is None
+        self._variant = dtype, self.hidden, half, up is None, *self.transposed, self.bits
 
-    def source(self, file: str) -> Source:
-        return gemm_source(f"{file}.cu", *self._variant)
+    def source(self, file: str, gathers: bool) -> Source:
+        return gemm_source(f"{file}.cu", *self._variant, gathers)
 
     def _copy(self, tensor: Tensor) -> Tensor:
         self.copied = True

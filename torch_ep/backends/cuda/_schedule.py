@@ -79,12 +79,17 @@ def forward_schedule(load: Load) -> Schedule:
     # one window to the next, and short windows keep the rings there too.
     window_tiles = max(3, min(12 + 6 * load.cooperative, 2 * load.intermediate // load.tile_rows))
     in_flight = load.windows_in_flight(window_tiles, 1.5)
-    # With few rows, a longer lag leaves more short tasks to even out the end.
-    lag = math.ceil((2.5 if load.read_once else 1.25) * in_flight)
+    # A longer lag leaves more short tasks to even out the end, which counts when rows or windows are few.
+    windows = max(load.experts, load.expected_rows / (window_tiles * load.tile_rows))
+    lag = math.ceil((2.5 if load.read_once or windows < 5 * in_flight else 1.25) * in_flight)
     activation_windows = min(lag + math.ceil(in_flight) + 1, load.most_windows(window_tiles))
     # Pulling many rows takes about as long as a task, so the token ring holds as many windows again.
     ring = math.ceil(in_flight) + max(2, 0 if load.read_once else math.ceil(in_flight))
-    return load.schedule(window_tiles, ring, lag, activation_windows)
+    schedule = load.schedule(window_tiles, ring, lag, activation_windows)
+    # The GEMMs start once there are rows for a first task in every block, and some to spare.
+    rows = min(schedule.window_rows, load.expected_rows // load.experts)
+    opening = math.ceil(1.4 * in_flight) * ((rows >> schedule.pull_shift) + 1)
+    return schedule if load.read_once else schedule._replace(opening=min(schedule.opening, opening))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,6 +1,7 @@
-"""The small kernels' launches: publish and sort before the first barrier, plan after it, finish after the second."""
+"""The small kernels' launches: sort and publish before the first barrier, plan after it, finish after the second."""
 
 import ctypes
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,14 +9,15 @@ import torch
 from torch import Tensor
 
 from torch_ep.backends._formats import fp8_row_bytes
-from torch_ep.backends.cuda._domain import Domain, Solo
+from torch_ep.backends.cuda._domain import Solo
 from torch_ep.backends.cuda._launch import Launcher
 from torch_ep.backends.cuda._memory import carve, starts_bytes
 from torch_ep.backends.cuda._source import C
 
 _WARPS = C.kRoutingThreads // 32
 _LEAST_THREADS = 128
-_IDS_PER_BLOCK = 2048
+_LEAST_CHUNK = 256  # ids
+_FEW_IDS = 8192  # which every block of the sort counts sooner than one more kernel would
 _SORT_COUNTERS = 24576  # words of shared memory, for as many warps as it gives a counter per expert
 
 
@@ -97,42 +99,51 @@ class Steps:
             self._copies.append((rows.data_ptr(), rows.stride(0) * 2, self.domain.base + offset))
         return offset, self.row_bytes
 
-    def offer_fp8(self, rows: Tensor) -> tuple[int, int]:
-        """Likewise for `rows` as FP8, once `sort` has run."""
-        stride = fp8_row_bytes(rows.shape[1])
+    def offer_fp8(self, rows: Tensor, hidden: int) -> tuple[int, int]:
+        """Likewise for `rows` as FP8."""
+        stride = fp8_row_bytes(hidden)
         if self.domain.parts > 1:  # They were quantised before the rail, and have arrived in place.
             return rows.data_ptr() - self.domain.base, stride
         region = self.layout.tokens if self.layout else self.scratch(self.tokens * stride)[0]
         self._to_quantize = rows, self.domain.base + region
         return region, stride
 
-    def publish(self, ids: Any = None, histograms: int = 0) -> None:
-        ids = ids or C.Ids()
-        if self._copies or ids.chunks > 1:
+    def publish(self, blocks: int) -> None:
+        """Launches the copies that were offered, on up to `blocks` SMs."""
+        if self._copies:
             pieces = len(self._copies) * self.tokens * ceil_div(self.row_bytes, 2048)
-            params = C.PublishParams(ids, histograms, tuple(self._copies), self.tokens, self.row_bytes)
-            self.launcher.spread("publish", max(ids.chunks, ceil_div(pieces, 8)), params, ids.experts * ids.parts * 4)
+            params = C.PublishParams(tuple(self._copies), self.tokens, self.row_bytes)
+            self.launcher.spread("publish", min(blocks, ceil_div(pieces, 8)), params)
+        if self._to_quantize:
+            quantize(self.launcher, *self._to_quantize, in_group=bool(self.domain.status))
 
     def sort(self, ids: Tensor, weights: Tensor | None, experts: int, slots: int = 0, needs_dx: bool = False) -> int:
-        """Publishes, sorts, and waits for the peers to do so. Returns the address of `slots`, which it may allocate."""
+        """Sorts, publishes, and waits for the peers to do so. Returns the address of `slots`, which it may allocate."""
         launcher, count, alone = self.launcher, ids.numel(), self.layout is None
-        chunks = 1 if count <= 2 * _IDS_PER_BLOCK else min(launcher.sms, ceil_div(count, _IDS_PER_BLOCK))
-        chunk, keys = ceil_div(count, chunks), experts * self.domain.parts
+        parts, few = self.domain.parts, count <= _FEW_IDS
+        keys = experts * parts
+        # A block sorts its chunk and reads all chunks' counts, at a sixteenth of the cost each. This evens the two out.
+        chunks = min(launcher.sms, ceil_div(count or 1, max(_LEAST_CHUNK, math.isqrt(count * keys // 16))))
+        chunk = ceil_div(count, chunks)
         histograms, own_slots, self._starts, self._sorted = self.scratch(
-            chunks * keys * 4, count * 4, starts_bytes(keys), count * 8 * alone
+            0 if few else chunks * keys * 4, count * 4, starts_bytes(keys), count * 8 * alone
         )
         if self.layout:
             self._starts, self._sorted = self.layout.starts, self.layout.sorted
-        described = C.Ids(ids.data_ptr(), ids.dtype == torch.int64, count, chunk, chunks, experts, self.domain.parts)
-        self.publish(described, histograms)
+        described = C.Ids(
+            ids.data_ptr(), ids.dtype == torch.int64, count, chunk, chunks, experts, parts, count // parts or 1
+        )
         warps = max(1, min(_WARPS, _SORT_COUNTERS // keys - 2, ceil_div(chunk, 32)))
         base, slots = self.domain.base, slots or own_slots
         params = C.SortParams(
             described, scalars(weights), histograms, base + self._starts, base + self._sorted, slots, warps, needs_dx
         )
-        launcher.spread("sort", chunks, params, ((warps + 2) * keys + 1) * 4, _threads_for(max(32 * warps, keys)))
-        if self._to_quantize:
-            quantize(launcher, *self._to_quantize, in_group=isinstance(self.domain, Domain))
+        if not few:
+            launcher.spread("histogram", chunks, params, keys * 4)
+        threads = _threads_for(max(32 * warps, keys, count // 4))
+        launcher.spread("sort", chunks, params, ((warps + 2) * keys + 1) * 4, threads)
+        # A short copy ends soonest on the SMs that the sort leaves.
+        self.publish(launcher.sms - chunks * (4 * chunks <= launcher.sms))
         self.domain.barrier(launcher)
         return slots
 
@@ -147,6 +158,15 @@ class Steps:
         self.launcher.spread(
             "plan", ceil_div(rows, threads) + 1, params, (2 * runs + 3 * local_experts + 4) * 4, threads
         )
+
+    def fetch(self, tokens: tuple[int, int], origins: int, row_of: int, summary: int) -> tuple[int, int]:
+        """Copies the offered tokens that the plan needs into a matrix of all ranks'. Returns its address and stride."""
+        count = self.most_rows // self.top_k
+        (fetched,) = self.scratch(count * self.row_bytes)
+        sizes = {"row_bytes": self.row_bytes, "rank_slots": self.rank_slots, "top_k": self.top_k}
+        rows = C.RowsParams(origins, row_of, fetched, peer_rows=tokens[0], stride=tokens[1], count=count, **sizes)
+        self.copy("fetch", count, C.FetchParams(rows, summary))
+        return fetched, self.row_bytes
 
     def copy(self, name: str, items: int, params: Any) -> None:
         warps = C.kCopyThreads // 32
