@@ -31,6 +31,7 @@ extern "C" __global__ void __launch_bounds__(kBarrierThreads)
     ep_barrier(const __grid_constant__ Context context, const __grid_constant__ BarrierParams p) {
   if (p.refusal.kind && threadIdx.x == 0) record_fault(context, p.refusal);
   // A barrier's time is its trips to L2, so these loads make one, together with that of `enter`.
+  // They need not wait for the kernel before: only barriers write rounds, and nothing is launched early behind one.
   u32* rounds = p.rounds + 2 * p.tag;
   const u32 sent = rounds[0] + 1, received = rounds[1] + 1;
   PeerMemory transport(context, p.flags, p.own_flags);

@@ -59,17 +59,13 @@ extern "C" __global__ void __launch_bounds__(kCopyThreads)
   const RowsParams& p = params.rows;
   const int rows = params.summary->rows;
   RowMover mover = make_row_mover(context);
-  // Neighbouring items are on different ranks, so that all links are busy at once.
-  const auto first_slot = [&](int item) {
-    return item % context.ranks * p.rank_slots + item / context.ranks * p.top_k;
-  };
-  for (i64 first = warp_in_grid(); first < p.count; first += 32 * warps_in_grid()) {
-    const i64 item = first + lane_id() * warps_in_grid();
-    const int own = item < p.count ? first_slot(item) : -1;
-    bool needed = false;
-#pragma unroll 4
-    for (int k = 0; k < p.top_k; ++k) needed |= own >= 0 && find_row(p, rows, own + k) >= 0;
-    for (u32 lanes = __ballot_sync(kAllLanes, needed); lanes; lanes &= lanes - 1) {
+  // Each warp takes a stretch of the rows. Together they then read from all ranks at once, and keep every link busy.
+  const i64 each = EP_CEIL_DIV(i64(rows), warps_in_grid()), end = min((warp_in_grid() + 1) * each, i64(rows));
+  for (i64 first = warp_in_grid() * each; first < end; first += 32) {
+    const int own = first + lane_id() < end ? p.origins[first + lane_id()] : -1;
+    bool leads = own >= 0;  // no earlier slot of its token is here
+    for (int earlier = own - own % p.top_k; earlier < own; ++earlier) leads &= find_row(p, rows, earlier) < 0;
+    for (u32 lanes = __ballot_sync(kAllLanes, leads); lanes; lanes &= lanes - 1) {
       const int origin = __shfl_sync(kAllLanes, own, __ffs(lanes) - 1);
       const Origin from(origin, p.rank_slots);
       mover.scatter(on_rank<const char>(context, from.rank, p.peer_rows) + from.slot / p.top_k * p.stride,

@@ -54,7 +54,8 @@ EP_INLINE void in_batches(int n, Read read, Use use) {
 }
 
 // Counts each key's slots: in `earlier` those of the chunks before this block's, and in `others` the rest.
-EP_INLINE void count_slots(const SortParams& p, int* earlier, int* others) {
+// `stray` gets any id that it reads which is neither an expert nor -1.
+EP_INLINE void count_slots(const SortParams& p, int* earlier, int* others, i64& stray) {
   const u32 keys = count_keys(p.ids);
   if (p.histograms) {
     in_batches(
@@ -65,7 +66,11 @@ EP_INLINE void count_slots(const SortParams& p, int* earlier, int* others) {
         p.ids.count, [&](int slot) { return read_id(p.ids, slot); },
         [&](u32 slot, i64 id) {
           int* counts = slot < blockIdx.x * p.ids.chunk ? earlier : others;
-          if (is_expert(p.ids, id)) atomicAdd(counts + key_of(p.ids, slot, id), 1);
+          if (is_expert(p.ids, id)) {
+            atomicAdd(counts + key_of(p.ids, slot, id), 1);
+          } else if (id != -1) {
+            stray = id;
+          }
         });
   }
 }
@@ -83,16 +88,19 @@ extern "C" __global__ void __launch_bounds__(kRoutingThreads, 1)
   for (int i = threadIdx.x; i < (p.warps + 2) * keys + 1; i += blockDim.x) shared[i] = 0;
   __syncthreads();
 
-  count_slots(p, earlier, starts);
+  i64 stray = -1;
+  count_slots(p, earlier, starts, stray);
   if (warp < p.warps) {
     visit_slots(p, warp, [&](int slot, i64 id) {
       if (is_expert(p.ids, id)) {
         atomicAdd(&own[key_of(p.ids, slot, id)], 1);
       } else if (id != -1) {
-        record_own_fault(context, kRouting, id, p.ids.experts);
+        stray = id;
       }
     });
   }
+  // Without histograms this may be a call's first kernel, whose block 0 clears the status. That block reads every id.
+  if (stray != -1 && (p.histograms || blockIdx.x == 0)) record_own_fault(context, kRouting, stray, p.ids.experts);
   exclusive_sums(starts, keys, [&](int e) { return earlier[e] + starts[e]; });
 
   // Each warp's counts become its first positions.

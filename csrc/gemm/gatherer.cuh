@@ -1,4 +1,4 @@
-// The pull warps' other job: copying a lone rank's tokens straight into the stages. With narrow experts, writing them
+// The pull warps' other job: copying local tokens straight into the stages. With narrow experts, writing them
 // to a ring and reading them back is most of the traffic between the two halves of L2, which is what bounds the kernel.
 #pragma once
 

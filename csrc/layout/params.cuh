@@ -178,7 +178,7 @@ struct RowsParams {
 };
 
 struct FetchParams {
-  RowsParams rows;  // whose `rows` are one per token of every rank, and whose `count` is that of those tokens
+  RowsParams rows;  // whose `rows` are one per token of every rank. The summary stands in for `count`
   const Summary* summary;
 };
 

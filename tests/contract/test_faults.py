@@ -213,8 +213,9 @@ def _groupless(rank, setup, good, bad):
 
 
 @over(gloo(1) + phases(1))
-def test_without_a_group_a_fault_is_raised_once_by_the_next_call(on):
-    good = make(on)
+@pytest.mark.parametrize("tokens", [37, 1000, 3000])  # for one block of the sort, several, and a histogram first
+def test_without_a_group_a_fault_is_raised_once_by_the_next_call(on, tokens):
+    good = make(on, [tokens])
     check(on, good, on(_groupless, good, _with_id(good, 0, 16)))
 
 

@@ -61,24 +61,27 @@ def _fetched_and_pulled(rank, ranks, top_k):
     for max_tokens in (2**16, 2500):
         sizes = {"num_experts": 3 * ranks, "top_k": top_k, "hidden": HIDDEN, "max_tokens": max_tokens}
         with torch_ep.ExpertGroup(**sizes, backend="cuda", timeout=60.0) as group:
-            steps = [_step(*layer, group=group, headroom=free) for layer in layers for free in (0, 0, 128)]
-            results.append([tensor.cpu() for step in steps for tensor in step])
+            # A call whose outputs are gone by the next gets the same addresses, and so may be repeated.
+            calls = [(layer, free) for layer in layers for free in (0, 0, 128)]
+            results.append([])
+            for layer, free in calls:
+                results[-1] += [tensor.cpu() for tensor in _step(*layer, group=group, headroom=free)]
             group.check()
     return all(map(torch.equal, *results))
 
 
-@pytest.mark.parametrize(("ranks", "top_k"), [(2, 3), (4, 4), (8, 9)], ids=str)
-def test_fetching_gives_the_same_bits_as_pulling(ranks, top_k):
+@pytest.mark.parametrize(("size", "top_k"), [(2, 3), (4, 4), (8, 9)], ids=str)
+def test_fetching_gives_the_same_bits_as_pulling(size, top_k):
     with cuda.trace_sms() as launches:
-        assert all(run_ranks(_fetched_and_pulled, ranks, ranks, top_k, how="phases", device="cuda"))
+        assert all(run_ranks(_fetched_and_pulled, size, size, top_k, how="phases", device="cuda"))
     names = [name for name, _ in launches]
-    assert 2 * names.count("ep_fetch") == names.count("ep_forward") == 18 * ranks
+    assert 2 * names.count("ep_fetch") == names.count("ep_forward") == 18 * size
 
 
-@pytest.mark.parametrize("how", ["phases", "processes"])
-def test_fetching_untraced(how):
+@pytest.mark.parametrize("how", ["phases", pytest.param("processes", marks=pytest.mark.xdist_group("processes2"))])
+def test_fetching_untraced(ranks, how):
     """Only then do launches overlap and, between processes, get repeated."""
-    assert all(run_ranks(_fetched_and_pulled, 2, 2, 3, how=how, device="cuda"))
+    assert all(ranks(_fetched_and_pulled, 2, 2, 3, how=how, device="cuda"))
 
 
 def _fetch_a_bad_id(rank):

@@ -13,8 +13,10 @@ from torch_ep.backends.rails._links import DeviceLink
 GLOO = [Setup("collective", "phases", 4, "cpu", size) for size in (2, 1)]
 KERNELS = [Setup("cuda", "phases", 4, "cuda", size) for size in (2, 1)]
 
+NETWORKS = [Setup("cuda", "processes", 4, "cuda", 2, gin) for gin in (None, "putValue")]
 
-@over(GLOO + KERNELS)
+
+@over(GLOO + KERNELS + NETWORKS)
 def test_output_and_gradients(on):
     verify(on, make(on, "fp8", [37, 0, 66, 1]), "fp8")
 

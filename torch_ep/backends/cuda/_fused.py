@@ -32,7 +32,7 @@ def _fetching_pays(steps: Steps, weights: Weights) -> bool:
     """By the group's most tokens, so that the kernel's variant does not depend on a call's."""
     domain = steps.domain
     sizes = domain.max_tokens, weights.hidden, weights.intermediate, weights.count * domain.ranks, steps.top_k
-    return domain.ranks > 1 and fetching_pays(Traffic(*sizes, domain.ranks * domain.parts, domain.ranks))
+    return fetching_pays(Traffic(*sizes, domain.ranks * domain.parts, domain.ranks))
 
 
 class _Call:
@@ -47,7 +47,9 @@ class _Call:
         stride = max(x.stride(0), 0 if grad is None else grad.stride(0))
         in_place = weights.can_gather and steps.layout is None and stride < _MOST_STRIDE
         # A backward has more GEMM time to hide its pulls behind, and gains nothing by fetching.
-        self.fetches = weights.can_gather and grad is None and _fetching_pays(steps, weights)
+        self.fetches = (
+            weights.can_gather and steps.layout is not None and grad is None and _fetching_pays(steps, weights)
+        )
         gathers = in_place or self.fetches
         # Before the first barrier: compiling can take seconds, and loading waits for running kernels.
         source = weights.source(weights.file, gathers)

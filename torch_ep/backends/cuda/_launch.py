@@ -182,8 +182,8 @@ SMALL_KERNELS = {
 # These wait for the kernel before, so their launch may overlap it. (`publish` and `quantize` wait last, so they must
 # not follow one of them whose results they need.) Nothing is launched early behind a barrier: it would hold SMs for
 # as long as a peer is late.
-_CHAINED = {f"ep_{name}" for name in SMALL_KERNELS.keys() - {"invert", "combine"}}
-_CHAINED |= {"ep_forward", "ep_forward_fp8", "ep_forward_fp4", "ep_backward"}
+_CHAINED = {f"ep_{name}" for name in ("histogram", "sort", "publish", "quantize", "barrier", "plan", "fetch", "finish")}
+_CHAINED |= {f"ep_{name}" for name in ("dispatch", "forward", "forward_fp8", "forward_fp4", "backward")}
 
 
 @functools.cache

@@ -161,11 +161,10 @@ class Steps:
 
     def fetch(self, tokens: tuple[int, int], origins: int, row_of: int, summary: int) -> tuple[int, int]:
         """Copies the offered tokens that the plan needs into a matrix of all ranks'. Returns its address and stride."""
-        count = self.most_rows // self.top_k
-        (fetched,) = self.scratch(count * self.row_bytes)
+        (fetched,) = self.scratch(self.most_rows // self.top_k * self.row_bytes)
         sizes = {"row_bytes": self.row_bytes, "rank_slots": self.rank_slots, "top_k": self.top_k}
-        rows = C.RowsParams(origins, row_of, fetched, peer_rows=tokens[0], stride=tokens[1], count=count, **sizes)
-        self.copy("fetch", count, C.FetchParams(rows, summary))
+        rows = C.RowsParams(origins, row_of, fetched, peer_rows=tokens[0], stride=tokens[1], **sizes)
+        self.copy("fetch", self.most_rows, C.FetchParams(rows, summary))
         return fetched, self.row_bytes
 
     def copy(self, name: str, items: int, params: Any) -> None:
