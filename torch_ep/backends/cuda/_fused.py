@@ -23,8 +23,6 @@ _GELU_ALPHA = 2 * math.sqrt(2 / math.pi)
 _GELU = C.Activation(_GELU_ALPHA, _GELU_ALPHA * 0.044715, math.inf, 0.0)
 _MOST_STRIDE = 2**31  # elements between rows that are gathered
 _NO_TASK = 2**31 - 1
-
-
 _compile_once = functools.cache(compile_together)
 
 

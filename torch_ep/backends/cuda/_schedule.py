@@ -62,14 +62,17 @@ class Load(NamedTuple):
         tasks = tiles / ceil_div(tiles, window_tiles) * ceil_div(self.intermediate, box) * gemms
         return float(self.sms * (1 + _HANDOVER_STAGES * box / self.hidden) / tasks)
 
-    def schedule(self, window_tiles: int, ring: int, lag: int, second: int) -> Schedule:
+    def schedule(self, window_tiles: int, in_flight: float, ring: int, lag: int, second: int) -> Schedule:
         pull_shift = max(2, min(32, _PULL_BYTES // (2 * self.hidden))).bit_length() - 1
+        rows = self.window_rows(window_tiles)
         opening = self.sms * C.kGemmThreads // 32 // 2
+        if not self.read_once:  # The GEMMs start once every block can have a first task, with rows to spare.
+            tickets = (min(rows, self.expected_rows // self.experts) >> pull_shift) + 1
+            opening = min(opening, math.ceil(1.4 * in_flight) * tickets)
         windows = self.most_windows(window_tiles)
         # A box costs the loader time, and its rows past a tile's last cost bandwidth. Each block loads half a tile.
         half = min(self.expected_rows // self.experts, self.tile_rows) // 2
         row_box = max(box for box in (8, 16, 32, self.tile_rows // 2) if box <= max(half, 8))
-        rows = self.window_rows(window_tiles)
         return Schedule(window_tiles, rows, windows, min(ring, windows), lag, second, pull_shift, opening, row_box)
 
 
@@ -85,11 +88,7 @@ def forward_schedule(load: Load) -> Schedule:
     activation_windows = min(lag + math.ceil(in_flight) + 1, load.most_windows(window_tiles))
     # Pulling many rows takes about as long as a task, so the token ring holds as many windows again.
     ring = math.ceil(in_flight) + max(2, 0 if load.read_once else math.ceil(in_flight))
-    schedule = load.schedule(window_tiles, ring, lag, activation_windows)
-    # The GEMMs start once there are rows for a first task in every block, and some to spare.
-    rows = min(schedule.window_rows, load.expected_rows // load.experts)
-    opening = math.ceil(1.4 * in_flight) * ((rows >> schedule.pull_shift) + 1)
-    return schedule if load.read_once else schedule._replace(opening=min(schedule.opening, opening))
+    return load.schedule(window_tiles, in_flight, ring, lag, activation_windows)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -99,6 +98,7 @@ def backward_schedule(load: Load, gemms: float, may_recompute: bool) -> Schedule
     # The ring holds each lag, one more for the last phases to finish, and the windows being pulled.
     lags = 2 + may_recompute
     room = _RING_BYTES // window_bytes
-    wanted = (6 if load.gathers else 2) * load.windows_in_flight(window_tiles, gemms)
+    in_flight = load.windows_in_flight(window_tiles, gemms)
+    wanted = (6 if load.gathers else 2) * in_flight
     lag = max(1, min(math.ceil(wanted), (room - 2) // lags))
-    return load.schedule(window_tiles, lags * lag + 2 + (lags * lag + 2 < room), lag, lag * may_recompute)
+    return load.schedule(window_tiles, in_flight, lags * lag + 2 + (lags * lag + 2 < room), lag, lag * may_recompute)

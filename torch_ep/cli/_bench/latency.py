@@ -18,7 +18,8 @@ from torch_ep.cli._stock import Yardstick
 from torch_ep.testing import capture, run_ranks
 
 RANKS = 8
-BARRIERS = 400  # A replay lasts longer than the host takes to launch every rank's next one.
+BARRIERS = 400
+HEAD_START = 200_000_000  # GPU cycles. The host launches the ranks' graphs no faster than they run.
 HOST_CALLS = 50  # Few enough to fit the launch queue, so that the host never waits for the GPU.
 NEW_SHAPE = (2048, 1408)
 
@@ -52,7 +53,8 @@ def _barrier_us(card: Card) -> float:
         )
         replay = capture(lambda: [group._backend.barrier() for _ in range(BARRIERS)])
         events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(ROUNDS)]
-        replay()  # Keeps the GPU busy while the host queues the rest.
+        torch.cuda._sleep(HEAD_START)
+        replay()  # Lines the ranks up.
         for start, end in events:
             start.record()
             replay()
