@@ -10,6 +10,7 @@ inline struct {
 bool __syncthreads_or(bool value);
 inline void __syncthreads() { __syncthreads_or(false); }
 inline void __threadfence_system() {}
+inline unsigned min(unsigned a, unsigned b) { return a < b ? a : b; }
 
 namespace ep {
 
@@ -20,8 +21,7 @@ inline void store_release_system(u32* address, u32 value) { *address = value; }
 inline bool faulted(const Context& context) { return context.status->kind; }
 inline bool enter(const Context& context) { return !__syncthreads_or(faulted(context)); }
 
-template <class T>
-T* on_rank(const Context&, int, Region);
+inline i64 workspace_of(const Context&, int) { return 0; }  // Every domain has one rank.
 
 inline void record_fault(const Context& context, FaultRecord fault) {
   if (!faulted(context)) *context.status = fault;
@@ -29,11 +29,6 @@ inline void record_fault(const Context& context, FaultRecord fault) {
 
 inline void record_own_fault(const Context& context, FaultKind kind, i64 value, i64 limit) {
   record_fault(context, {value, limit, context.first_rank, context.first_rank, context.op, 0, 0, kind});
-}
-
-template <>
-inline u32* on_rank<u32>(const Context&, int, Region) {
-  return nullptr;  // Every domain has one rank.
 }
 
 }  // namespace ep
