@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 from types import SimpleNamespace
 
 import pytest
@@ -282,6 +283,19 @@ def test_compiling_before_the_first_call_tells_layers_apart():
     torch.testing.assert_close(ours, eager)
     assert [experts._fused[0].limit for experts in experts_of(models[0])] == [1.5, 0.5, 1.5]
     assert counter.frame_count == 2
+
+
+def test_a_model_that_gc_freeze_hid_must_run_before_it_is_compiled_whole():
+    register()
+    ours, eager = (build("mixtral", each).model.layers[0].mlp for each in ("torch_ep", "eager"))
+    x = torch.randn(1, 4, H)
+    gc.freeze()
+    torch.compiler.reset()
+    compiled = torch.compile(ours, fullgraph=True, backend="eager")
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="must see this model run once before it is compiled"):
+        compiled(x)
+    ours(x)
+    torch.testing.assert_close(compiled(x), eager(x))
 
 
 def test_exporting_before_the_first_call():

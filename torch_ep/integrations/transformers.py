@@ -67,8 +67,13 @@ def _inspect(module: Any) -> None:
     intermediate = module.down_proj.shape[1 if module.is_transposed else 2]
     fusable = module.has_gate and hidden % 8 == 0 and intermediate % 8 == 0
     numbers = [value for value in vars(module).values() if type(value) in (int, float)]
+    module._fused = _identify(module, intermediate, numbers) if fusable else None
+
+
+@torch.compiler.disable(reason="torch_ep must see this model run once before it is compiled, or before gc.freeze()")
+def _identify(module: Any, intermediate: int, numbers: list[float]) -> object:
     with _disable_current_modes():  # torch.export's tensors have no values
-        module._fused = identify(module._apply_gate, intermediate, numbers) if fusable else None
+        return identify(module._apply_gate, intermediate, numbers)
 
 
 @torch.compiler.assume_constant_result
@@ -76,6 +81,7 @@ def _inspect_instances(cls: Any) -> bool:
     """For a model that is compiled before its first call. Runs while tracing, on real tensors.
 
     Dynamo can pass a class but not a module. Doing all layers at once also lets them share one graph.
+    Modules that `gc.freeze()` hid are not found.
     """
     instances: list[Any] = [referrer for referrer in gc.get_referrers(cls) if type(referrer) is cls]
     for module in instances:
