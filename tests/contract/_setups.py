@@ -1,6 +1,9 @@
 """Where the contract is tested: a back end, a form of ranks, and their number."""
 
+import contextlib
+import time
 from dataclasses import dataclass, replace
+from unittest import mock
 
 import pytest
 import torch
@@ -40,6 +43,28 @@ class Setup:
         if self.domain and (self.backend, self.how) == ("cuda", "processes"):
             return _loopback.group(self.gin, **sizes | settings)
         return torch_ep.ExpertGroup(**sizes | settings)
+
+    @contextlib.contextmanager
+    def paced_group(self, problem, pause=0.0, **settings):
+        """Processes share one GPU in time slices, which a waiting barrier burns. So these wait on the host instead.
+
+        After each meeting the network gets `pause` seconds to deliver.
+        """
+
+        def meet(members, timeout):
+            torch.cuda.current_stream().synchronize()
+            members.gather(None)
+            time.sleep(pause)
+
+        pacing = mock.patch.multiple(_members.Processes, in_process="phases", meet=meet)
+        if self.device == "cpu":
+            pacing = contextlib.nullcontext()
+        if self.domain:  # A group that is made under the patch would take its ranks for threads, and use no network.
+            with self.group(problem, **settings) as group, pacing:
+                yield group
+        else:
+            with pacing, self.group(problem, **settings) as group:
+                yield group
 
 
 class Runner:
@@ -100,9 +125,9 @@ def _in_domains(setups):
     found = []
     for setup in largest.values():
         if setup in processes(2):
-            # Processes on a GPU are slow, so these share the pool of four, and try each way of crossing once.
-            four = replace(setup, size=4, domain=2)
-            found += [four, replace(four, gin="putValue"), replace(four, domain=1, gin="put")]
+            # Processes on a GPU are slow, so these share the pool of four, and try each kind of GIN flag once.
+            pairs, singles = (replace(setup, size=4, domain=size) for size in (2, 1))
+            found += [pairs, singles, replace(pairs, gin="putValue"), replace(singles, gin="put")]
         elif setup not in nccl(2):
             found += [replace(setup, domain=size) for size in (2, 1) if size < setup.size]
     return found + (gin((2, 2), (4, 1)) if processes(4)[0] in setups else [])

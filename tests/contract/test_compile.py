@@ -1,6 +1,5 @@
 """Tracing. The compilers are not thread-safe, so these ranks are processes."""
 
-import contextlib
 from unittest import mock
 
 import torch
@@ -8,30 +7,17 @@ from torch._dynamo.utils import counters
 
 import torch_ep
 from tests.contract._kit import check, forward, leaves_of, make, step, to_cpu
-from tests.contract._setups import gloo, over, processes
-from torch_ep._members import Processes
+from tests.contract._setups import across, gloo, over, processes
 from torch_ep.ops import _groups
 
 EVERY_SIZE = gloo(1, 2, 4) + processes(1, 2, 4, 8)
-
-
-def _meet(members, timeout):
-    torch.cuda.current_stream().synchronize()
-    members.gather(None)
-
-
-def _phase_by_phase(setup):
-    """Processes share one GPU in time slices, which a waiting barrier burns. So these wait on the host instead."""
-    if setup.device == "cpu":
-        return contextlib.nullcontext()
-    return mock.patch.multiple(Processes, in_process="phases", meet=_meet)
 
 
 def _opcheck(rank, setup, problem):
     ops = torch.ops.ep
     plain = problem.local(rank, setup.device)
     leaves = leaves_of(plain)
-    with _phase_by_phase(setup), setup.group(problem) as group:
+    with setup.paced_group(problem) as group:
         name, share = group.name, len(group.local_experts)
         tokens, plain_tokens = ([each[key] for key in ("x", "ids", "weights")] for each in (leaves, plain))
         matrices = plain["gate_up"], plain["down"]
@@ -53,7 +39,7 @@ def _opcheck(rank, setup, problem):
     return reports
 
 
-@over(EVERY_SIZE)
+@across(EVERY_SIZE)
 def test_opcheck(on):
     registered = {name.split("::")[1] for name in torch._C._dispatch_get_all_op_names() if name.startswith("ep::")}
     for reports in on(_opcheck, make(on, [9 + rank for rank in range(on.size)])):
@@ -71,8 +57,8 @@ def _compiled(rank, setup, problems, capacity, settings):
         ops.append(op)
         return backend(name, op, like)
 
-    pacing = contextlib.nullcontext() if "mode" in settings else _phase_by_phase(setup)  # a graph cannot meet
-    with pacing, setup.group(problems[0], max_tokens=200) as group:
+    make_group = setup.group if "mode" in settings else setup.paced_group  # a graph cannot meet
+    with make_group(problems[0], max_tokens=200) as group:
         for problem in problems:
             torch.compiler.cudagraph_mark_step_begin()
             mine = problem.local(rank, setup.device)
@@ -91,7 +77,7 @@ def _check_compiled(on, problems, capacity, **settings):
     return graphs, ops
 
 
-@over(EVERY_SIZE)
+@across(EVERY_SIZE)
 def test_inductor_compiles_one_graph_for_every_token_count(on):
     problems = [make(on, [count + 2 * rank for rank in range(on.size)], seed=count) for count in (21, 150, 3)]
     graphs, ops = _check_compiled(on, problems, 1000, dynamic=True)
@@ -107,7 +93,7 @@ def test_inductor_with_exact_capacity_and_ranks_without_tokens(on):
     _check_compiled(on, [make(on, [0, 5]), make(on, [0, 0])], None, dynamic=False, options=options)
 
 
-@over(processes(1, 2))
+@across(processes(1, 2, 4, 8), may_sync=False)
 def test_reduce_overhead(on):
     problems = [make(on, seed=seed) for seed in range(5)]  # warm-up, recording, then replays
     graphs, ops = _check_compiled(on, problems, 1000, mode="reduce-overhead")

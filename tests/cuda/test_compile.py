@@ -35,12 +35,13 @@ GEMMS = [
         for layout, (dtype, shape, gathers) in zip(LAYOUTS, SIZES, strict=True)
         for file in ("forward.cu", "backward.cu")
     ),
+    *(gemm_source(file, BF16, *FINE, gathers=True) for file in ("forward.cu", "backward.cu")),  # the benchmark's
     gemm_source("forward_fp8.cu", BF16, *DEEPSEEK, weight_bits=8),
     gemm_source("forward_fp8.cu", FP16, *GPT_OSS, interleaved=True, weight_bits=8),
     gemm_source("forward_fp4.cu", FP16, *DEEPSEEK, weight_bits=4),
     gemm_source("forward_fp4.cu", BF16, *GPT_OSS, interleaved=True, weight_bits=4),
     gemm_source("backward.cu", BF16, *DEEPSEEK, weight_bits=8),
-    gemm_source("backward.cu", BF16, *GPT_OSS, interleaved=True, weight_bits=4),
+    gemm_source("backward.cu", FP16, *GPT_OSS, interleaved=True, weight_bits=4),
 ]
 
 

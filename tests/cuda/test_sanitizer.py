@@ -1,4 +1,4 @@
-"""compute-sanitizer on every kernel. Run as a script, this file is the program that it watches."""
+"""compute-sanitizer on every kernel. Run as a script, this file is the programs that it watches."""
 
 import os
 import shutil
@@ -10,6 +10,9 @@ import pytest
 import torch
 
 import torch_ep
+from tests.contract._kit import make, step
+from tests.contract._setups import gin
+from tests.rails import _loopback
 from torch_ep.backends import cuda
 from torch_ep.backends.cuda._launch import SMALL_KERNELS
 from torch_ep.testing import run_ranks
@@ -17,6 +20,7 @@ from torch_ep.testing import run_ranks
 # Format, H and I. The quantised sizes end in short tiles and blocks.
 LAYERS = [(None, 128, 64), ("fp8", 400, 208), ("mxfp4", 416, 160)]
 KERNELS = {*SMALL_KERNELS, "forward", "forward_fp8", "forward_fp4", "backward"}
+PINNED_INDEX = "the plugin's direct mode keeps `pis` in pinned memory, where memcheck refuses NCCL's atomic on it"
 
 
 def every_op(rank, ranks, ranks_per_domain, layers, tokens, biased=True, headroom=100, max_tokens=0):
@@ -40,7 +44,7 @@ def every_op(rank, ranks, ranks_per_domain, layers, tokens, biased=True, headroo
             assert x.grad.isfinite().all()
 
 
-def main():
+def in_one_process():
     with cuda.trace_sms() as launches:
         run_ranks(every_op, 1, 1, None, LAYERS[:1], 3000, how="phases", device="cuda")  # several chunks and windows
         run_ranks(every_op, 1, 1, None, LAYERS[:1], 300, False, how="phases", device="cuda")  # gathers its tokens
@@ -54,19 +58,47 @@ def main():
     print("ran", sorted({name for name, _ in launches}))
 
 
+def every_op_on_gin(rank):
+    for setup in gin((2, 1)):
+        problem = make(setup)
+        # The sanitizer may hold up the plugin's copies while a kernel runs, so no kernel waits for one.
+        with setup.paced_group(problem, pause=0.05) as group:
+            result = step(group, problem.local(rank, "cuda"), path="both", capacity=400)
+            group.check()
+        assert result["x"].isfinite().all()
+    return _loopback.counts()
+
+
+def on_gin():
+    counts = run_ranks(every_op_on_gin, 2, how="processes", device="cuda", process_backend="gloo")
+    assert all(each["values"] and each["signals"] for each in counts), counts
+    print("ran", counts)
+
+
 @pytest.mark.gpu
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
-@pytest.mark.parametrize("tool", ["memcheck", "synccheck"])
-def test_clean(tool):
+@pytest.mark.parametrize(
+    ("program", "tool"),
+    [
+        ("in_one_process", "memcheck"),
+        ("in_one_process", "synccheck"),
+        pytest.param("on_gin", "memcheck", marks=pytest.mark.xfail(reason=PINNED_INDEX, strict=True)),
+        ("on_gin", "synccheck"),
+    ],
+)
+def test_clean(program, tool):
+    if program == "on_gin":
+        _loopback.build()  # or skips
     options = [f"--tool={tool}", "--kernel-name=kns=ep_", "--report-api-errors=no", "--error-exitcode=3"]
+    options.append("--target-processes=all")
     path = os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]))
     # Without the cache, each tensor is an allocation of its own, whose bounds memcheck knows.
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "PYTHONPATH": path}
-    command = ["compute-sanitizer", *options, sys.executable, __file__]
+    command = ["compute-sanitizer", *options, sys.executable, __file__, program]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600, check=False)
     assert done.returncode == 0, done.stdout[:4000] + done.stderr[-4000:]
     assert "ERROR SUMMARY: 0 errors" in done.stdout and "ran [" in done.stdout
 
 
 if __name__ == "__main__":
-    main()
+    globals()[sys.argv[1]]()
