@@ -27,18 +27,20 @@ NEW_SHAPE = (2048, 1408)
 def latency(card: Card) -> Iterator[Row]:
     layer = random_layer(SHAPES["qwen3-30b-decode"], card.device)
     Yardstick(layer).check("torch_ep", fused_moe(*layer))
-    yield {"what": "host time of an eager mega_moe", "time": _host_us(layer), "unit": "us"}
-    yield {"what": "the same, with gradients", "time": _host_us(trainable(layer)), "unit": "us"}
+    yield {"what": "host time of an eager mega_moe", "time": _host_us([layer]), "unit": "us"}
+    yield {"what": "the same, with gradients", "time": _host_us([trainable(layer)]), "unit": "us"}
+    moved = [layer._replace(x=layer.x.clone()) for _ in range(ROUNDS * HOST_CALLS)]
+    yield {"what": "without gradients, on tokens at a new address", "time": _host_us(moved), "unit": "us"}
     for what, files in {"to serve": ["forward.cu"], "to train": ["forward.cu", "backward.cu"]}.items():
         seconds = cuda.compile_seconds(*NEW_SHAPE, *files)
         yield {"what": f"compiling H, I = {NEW_SHAPE} {what}", "time": seconds, "unit": "s"}
     yield {"what": f"a barrier among {RANKS} streams, from CUDA graphs", "time": _barrier_us(card), "unit": "us"}
 
 
-def _host_us(layer: Layer) -> float:
-    times = []
+def _host_us(layers: list[Layer]) -> float:
+    times, calls = [], itertools.cycle(layers)
     for _ in range(ROUNDS):
-        for _ in range(HOST_CALLS):
+        for layer in itertools.islice(calls, HOST_CALLS):
             start = time.perf_counter()
             fused_moe(*layer)
             times.append(time.perf_counter() - start)
