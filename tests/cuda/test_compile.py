@@ -41,6 +41,7 @@ GEMMS = [
     gemm_source("forward_fp4.cu", FP16, *DEEPSEEK, weight_bits=4),
     gemm_source("forward_fp4.cu", BF16, *GPT_OSS, interleaved=True, weight_bits=4),
     gemm_source("backward.cu", BF16, *DEEPSEEK, weight_bits=8),
+    gemm_source("backward.cu", BF16, *GPT_OSS, interleaved=True, weight_bits=4),
     gemm_source("backward.cu", FP16, *GPT_OSS, interleaved=True, weight_bits=4),
 ]
 
