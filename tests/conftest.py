@@ -18,7 +18,6 @@ SLOW_FIRST = "tests/cuda/", "tests/training/", "tests/contract/", "tests/ops/", 
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "xdist_group(name): with --dist loadgroup, these tests share a worker")
     config.option.loadscopereorder = False  # or xdist sorts the files by their number of tests
 
 

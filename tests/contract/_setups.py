@@ -142,11 +142,7 @@ def over(setups):
     """Runs a test on each of `setups`, which it receives as `on`."""
 
     def param(setup):
-        marks = []
-        if setup.device == "cuda":
-            marks.append(pytest.mark.gpu)
-            if setup.how == "processes":
-                marks.append(pytest.mark.xdist_group(f"processes{setup.size}"))
+        marks = [pytest.mark.gpu] if setup.device == "cuda" else []
         name = "kernels" if setup.backend == "cuda" else {"cpu": "gloo", "cuda": "nccl"}[setup.device]
         shape = f"{setup.size // setup.domain}x{setup.domain}" if setup.domain else setup.size
         return pytest.param(setup, marks=marks, id=f"{name}-{f'gin_{setup.gin}' if setup.gin else setup.how}-{shape}")

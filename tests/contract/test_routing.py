@@ -180,7 +180,6 @@ def _huge(rank, setup, tail, count):
 
 
 @over(phases(1, 2))
-@pytest.mark.xdist_group("huge")
 def test_rows_past_two_billion_elements(on):
     tail = make(on, [64, 0][: on.size], experts=2, top_k=8, hidden=7168)
     tail = tail.routed([torch.ones_like(ids) for ids in tail.ids])

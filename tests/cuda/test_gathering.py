@@ -78,7 +78,7 @@ def test_fetching_gives_the_same_bits_as_pulling(size, top_k):
     assert 2 * names.count("ep_fetch") == names.count("ep_forward") == 18 * size
 
 
-@pytest.mark.parametrize("how", ["phases", pytest.param("processes", marks=pytest.mark.xdist_group("processes2"))])
+@pytest.mark.parametrize("how", ["phases", "processes"])
 def test_fetching_untraced(ranks, how):
     """Only then do launches overlap and, between processes, get repeated."""
     assert all(ranks(_fetched_and_pulled, 2, 2, 3, how=how, device="cuda"))

@@ -78,7 +78,6 @@ def _peak_of_a_forward(domains):
 
 
 @pytest.mark.gpu
-@pytest.mark.xdist_group("huge")
 def test_workspace_and_forward_scratch_of_deepseek_v3():
     try:
         peaks = {domains: _peak_of_a_forward(domains) for domains in (8, 32)}
