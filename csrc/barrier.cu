@@ -4,7 +4,7 @@
 
 namespace ep {
 
-// A peer that waits for its rail is not the one to blame. It gets this many more timeouts to say who is.
+// A peer that waits for its rail is not the one to blame. It gets up to this many more timeouts to say who is.
 constexpr int kReprieves = 4;
 
 EP_INLINE Sighting wait_for(const BarrierParams& p, const FlagBarrier<PeerMemory>& barrier, int peer, u32 round) {
@@ -16,14 +16,15 @@ EP_INLINE Sighting wait_for(const BarrierParams& p, const FlagBarrier<PeerMemory
   const Context& context = barrier.transport.context;
   // One deadline for all of this thread's peers.
   if (barrier.transport.deadline == 0) barrier.transport.deadline = nanoseconds() + p.timeout_ns;
-  for (int reprieves = 0;; ++reprieves) {
+  const i64 last_deadline = barrier.transport.deadline + kReprieves * p.timeout_ns;
+  for (u32 before = 0;;) {
     const Sighting sighting = barrier.wait(peer, round);
-    if (sighting.state != Peer::kWaiting || reprieves == kReprieves || faulted(context)) return sighting;
-    // A peer sends its alarm before it clears this word, so one more look will find it.
-    if (!load_acquire_system(on_rail_word(on_rank<FaultRecord>(context, peer, p.status)))) {
-      return barrier.poll(peer, round);
-    }
-    barrier.transport.deadline += p.timeout_ns;
+    if (sighting.state != Peer::kWaiting || nanoseconds() > last_deadline || faulted(context)) return sighting;
+    // A peer sends its alarm before it clears its pulse, so one more look will find it.
+    const u32 pulse = load_acquire_system(pulse_of(on_rank<FaultRecord>(context, peer, p.status)));
+    if (pulse == 0 || pulse == before) return barrier.poll(peer, round);
+    before = pulse;
+    barrier.transport.deadline = nanoseconds() + grace_of(p.timeout_ns);
   }
 }
 

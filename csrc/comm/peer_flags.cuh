@@ -29,8 +29,16 @@ struct PeerMemory {
   EP_INLINE bool expired() const { return faulted(context) || nanoseconds() > deadline; }
 };
 
-// The word after a rank's status is 1 while the rank waits for its rail.
-EP_INLINE u32* on_rail_word(FaultRecord* status) { return reinterpret_cast<u32*>(status + 1); }
+// The word after a rank's status keeps changing while the rank waits for its rail, and is 0 otherwise.
+// If the rank dies there, it stands still.
+EP_INLINE u32* pulse_of(FaultRecord* status) { return reinterpret_cast<u32*>(status + 1); }
+
+// How long a late peer gets, past the timeout, to show that it is only waiting for another. Three end before the
+// timeout of a peer that has just arrived.
+EP_INLINE i64 grace_of(i64 timeout_ns) {
+  constexpr i64 kSecond = 1000000000;
+  return timeout_ns < 4 * kSecond ? timeout_ns / 4 : kSecond;
+}
 
 // The whole block calls it, once this rank's status holds its fault.
 EP_INLINE void alarm_domain(const Context& context, Region flags) {

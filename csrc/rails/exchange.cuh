@@ -11,6 +11,9 @@
 //   sent    I have issued my puts. It proves nothing about them, but tells who is absent, which a count cannot
 //   done    my signal has counted them all, so your boxes may be reused
 // One signal serves any number of peers, since nobody puts for the next exchange before this rank is ready for it.
+//
+// A rank that dies may have reached some peers and not others, so the peer that is missed may itself be waiting. Hence
+// a roll call: a rank whose timeout passes tells its rail that it is *overdue*, and blames only a peer that does not.
 #pragma once
 
 #include "comm/peer_flags.cuh"
@@ -20,12 +23,14 @@ namespace ep {
 
 // An alarm is a fault record, 16 bits to a word. Every word is marked, so it needs no order to be seen whole.
 constexpr u32 kAlarmMark = 1 << 16;
-static_assert(sizeof(FaultRecord) <= 2 * kAlarmWords && sizeof(RailState::alarm) == 4 * kAlarmWords);
+constexpr int kFaultWords = sizeof(FaultRecord) / 2;
+constexpr int kOverdueWord = kFaultWords;
+static_assert(kOverdueWord < kAlarmWords && sizeof(RailState::alarm) == 4 * kAlarmWords);
 static_assert(sizeof(RailState::rounds) == 4 * kTags && sizeof(RailState::flags) == 8 * kTags);
 
 union Alarm {
   FaultRecord fault;
-  u16 halves[kAlarmWords];
+  u16 halves[kFaultWords];
 };
 
 template <class Network>
@@ -41,20 +46,19 @@ class Exchange {
       return;
     }
     bool well = enter(context_);
-    if (threadIdx.x == 0) store_release_system(on_rail_word(context_.status), 1);
     const int rounds = p_.piece_count ? 3 : 1;
     for (int step = p_.first_step; well && step <= p_.last_step; ++step) {
-      // A peer that is held up inside its domain, or by lost rows, has a deadline of its own, which must pass first.
-      const bool patient = step == 3 || (step == 1 && p_.homeward);
-      if (step > 0 && !(well = wait(p_.timeout_ns << patient))) break;
+      const i64 deadline = nanoseconds() + p_.timeout_ns;
+      // A peer that is held up inside its domain cannot answer a roll call. Its own verdict takes up to one grace.
+      const int graces = step == 1 && p_.homeward ? 2 : 1;
+      if (step > 0 && !(well = wait(deadline, graces))) break;
       if (step == 1 && p_.piece_count) put_pieces();
-      if (step == 2) count_puts();
-      if (step == 3) well = judge_puts();
+      if (step == 2 && !(well = count_puts(deadline))) break;
       if (step < rounds) arrive();
     }
     if (!well) raise_alarm();
     __syncthreads();
-    if (threadIdx.x == 0) store_release_system(on_rail_word(context_.status), 0);
+    if (threadIdx.x == 0) store_release_system(pulse_of(context_.status), 0);
   }
 
  private:
@@ -76,8 +80,15 @@ class Exchange {
       return load_acquire_system(owner.template own<u32>(owner.p_.flags) + word);
     }
 
-    EP_INLINE bool expired() const { return faulted(owner.context_) || nanoseconds() > deadline; }
+    EP_INLINE bool expired() const { return owner.expired(deadline); }
   };
+
+  // Every wait asks this, so it beats the pulse too.
+  EP_INLINE bool expired(i64 deadline) const {
+    const i64 now = nanoseconds();
+    store_relaxed_system(pulse_of(context_.status), u32(now) | 1);  // Relaxed: it vouches for nothing else.
+    return faulted(context_) || now > deadline;
+  }
 
   template <class T>
   EP_INLINE T* own(Region region) const {
@@ -113,19 +124,50 @@ class Exchange {
     for_peers([&](int peer) { barrier(flags).arrive(flags.peer = peer, round); });
   }
 
-  EP_INLINE bool wait(i64 patience) {
-    const u32 round = state_.rounds[p_.tag];
-    Flags flags{*this, 0, 0, nanoseconds() + patience};
-    bool failed = false;
+  EP_INLINE bool wait(i64 deadline, int graces) {
+    Flags flags{*this, 0, 0, deadline};
+    Sighting seen{Peer::kArrived};
+    // A thread stops at the first peer that fails it: if that one is only waiting, its alarm will give the cause.
     for_peers([&](int peer) {
-      const Sighting sighting = barrier(flags).wait(flags.peer = peer, round);
-      if (sighting.state == Peer::kArrived) return;
-      failed = true;
-      Alarm alarm;
-      if (sighting.state == Peer::kAlarmed && read_alarm(peer, alarm)) return record_fault(context_, alarm.fault);
-      record_sighting(context_, peer * context_.ranks + context_.rank, p_.tag, round, sighting, p_.timeout_ns);
+      if (seen.state == Peer::kArrived) seen = barrier(flags).wait(flags.peer = peer, state_.rounds[p_.tag]);
     });
-    return !__syncthreads_or(failed);
+    const bool missed = seen.state == Peer::kWaiting, failed = seen.state != Peer::kArrived;
+    if (failed && !missed) blame(flags.peer, seen);
+    if (!__syncthreads_or(failed)) return true;
+    if (__syncthreads_or(faulted(context_))) return false;
+
+    const i64 start = open_roll_call(), grace = grace_of(p_.timeout_ns);
+    if (!missed) return false;
+    if (is_alive(flags.peer, start + graces * grace)) {
+      for (Alarm alarm; !expired(start + 3 * grace) && !read_alarm(flags.peer, alarm);) continue;
+    }
+    blame(flags.peer, seen);
+    return false;
+  }
+
+  // The whole block calls it, and faults soon after. Returns the time.
+  EP_INLINE i64 open_roll_call() {
+    if (threadIdx.x == 0) state_.alarm[kOverdueWord] = kAlarmMark;
+    publish();
+    send_alarm_words(kOverdueWord, 1);
+    return nanoseconds();
+  }
+
+  EP_INLINE bool is_alive(int peer, i64 deadline) const {
+    for (Alarm alarm;;) {
+      const bool last = expired(deadline);
+      if (load_acquire_system(alarm_of(peer) + kOverdueWord) || read_alarm(peer, alarm)) return true;
+      if (last) return false;
+    }
+  }
+
+  // A peer that has faulted gives its own cause.
+  EP_INLINE void blame(int peer, Sighting seen) const {
+    Alarm alarm;
+    const bool absent = seen.state == Peer::kWaiting || seen.state == Peer::kAlarmed;
+    if (absent && read_alarm(peer, alarm)) return record_fault(context_, alarm.fault);
+    const int rank = peer * context_.ranks + context_.rank;
+    record_sighting(context_, rank, p_.tag, state_.rounds[p_.tag], seen, p_.timeout_ns);
   }
 
   // Outward, the count goes too: it sizes the way home. An empty piece still signals, so every peer sends as many.
@@ -145,30 +187,34 @@ class Exchange {
     if (threadIdx.x == 0) state_.puts += puts_per_peer();
   }
 
-  // If puts are missing, the next round still runs: whoever is absent from it was the sender.
-  EP_INLINE void count_puts() {
-    if (threadIdx.x != 0) return;
-    const u32 expected = state_.expected += (p_.domains - 1) * puts_per_peer();
-    const i64 deadline = nanoseconds() + p_.timeout_ns;
-    bool last, missing;
-    do {
-      last = nanoseconds() > deadline;
-      missing = int(network_.signal() - expected) < 0;
-    } while (missing && !last);
-    state_.starved = missing;
+  EP_INLINE bool count_puts(i64 deadline) {
+    bool missing = false;
+    if (threadIdx.x == 0) {
+      const u32 expected = state_.expected += (p_.domains - 1) * puts_per_peer();
+      bool last;
+      do {
+        last = expired(deadline);
+        missing = int(network_.signal() - expected) < 0;
+      } while (missing && !last);
+    }
+    if (!__syncthreads_or(missing)) return true;
+
+    // All that live are waiting for this rank by now, and so overdue too. If none is silent, the network lost the puts.
+    const i64 end = open_roll_call() + grace_of(p_.timeout_ns);
+    for_peers([&](int peer) {
+      if (!is_alive(peer, end)) blame(peer, {Peer::kWaiting, state_.flags[2 * p_.tag + (state_.rounds[p_.tag] & 1)]});
+    });
+    __syncthreads();
+    if (threadIdx.x == 0) record_own_fault(context_, kStalled, 0, p_.timeout_ns / 1000000);
+    return false;
   }
 
-  EP_INLINE bool judge_puts() {
-    const bool starved = state_.starved;
-    if (starved && threadIdx.x == 0) record_own_fault(context_, kStalled, 0, p_.timeout_ns / 1000000);
-    return !starved;
-  }
+  EP_INLINE const u32* alarm_of(int peer) const { return own<u32>(p_.alarms) + peer * kAlarmWords; }
 
   EP_INLINE bool read_alarm(int peer, Alarm& alarm) const {
-    const u32* words = own<u32>(p_.alarms) + peer * kAlarmWords;
 #pragma unroll
-    for (int i = 0; i < kAlarmWords; ++i) {
-      const u32 word = load_acquire_system(words + i);
+    for (int i = 0; i < kFaultWords; ++i) {
+      const u32 word = load_acquire_system(alarm_of(peer) + i);
       if (!(word & kAlarmMark)) return false;
       alarm.halves[i] = u16(word);
     }
@@ -178,15 +224,18 @@ class Exchange {
   // Tells the domain and the rail, once. They tell theirs, which reaches every rank.
   EP_INLINE void raise_alarm() {
     if (__syncthreads_or(state_.alarm[0] != 0)) return;
-    if (threadIdx.x < kAlarmWords) {
-      const bool inside = 2 * threadIdx.x < sizeof(FaultRecord);
-      state_.alarm[threadIdx.x] = kAlarmMark | (inside ? reinterpret_cast<u16*>(context_.status)[threadIdx.x] : 0);
+    if (threadIdx.x < kFaultWords) {
+      state_.alarm[threadIdx.x] = kAlarmMark | reinterpret_cast<u16*>(context_.status)[threadIdx.x];
     }
     publish();
     alarm_domain(context_, p_.domain_flags);
-    const Region target = p_.alarms + p_.domain * sizeof(state_.alarm);
+    send_alarm_words(0, kFaultWords);
+  }
+
+  EP_INLINE void send_alarm_words(int first, int count) {
+    const Region target = p_.alarms + p_.domain * sizeof(state_.alarm) + 4 * first;
     for_peers<Network::kThreads>(
-        [&](int peer) { network_.put(peer, target, region_of(state_.alarm), sizeof(state_.alarm), false); });
+        [&](int peer) { network_.put(peer, target, region_of(state_.alarm + first), 4 * count, false); });
   }
 
   const Context& context_;

@@ -13,7 +13,7 @@ namespace ep {
 
 constexpr int kRailBarrier = 32;  // an op, beside those of `Op`
 constexpr int kHomeward = 64;     // added to the op in the flags of its second exchange
-constexpr int kAlarmWords = 24;
+constexpr int kAlarmWords = 24;   // that each peer may write: its fault, and that it is overdue
 
 struct RouteParams {
   Ids ids;  // of the whole group
@@ -57,7 +57,6 @@ struct RailState {
   u32 puts;        // with a signal, ever, to any one peer
   u32 expected;    // the signal, once all that is due has landed
   u32 signal;
-  u32 starved;
 };
 
 struct ExchangeParams {

@@ -1,16 +1,12 @@
 """Every fault becomes an exception that names its cause, and `reset()` cures it."""
 
 import logging
-import multiprocessing
-import os
-import signal
 import threading
 import time
 from dataclasses import replace
 
 import pytest
 import torch
-import torch.distributed as dist
 
 import torch_ep
 from tests.contract._kit import caught, check, forward, make, step, to_cpu
@@ -26,7 +22,6 @@ from tests.contract._setups import (
     processes,
     streams,
 )
-from torch_ep.testing._processes import shared_gpu_environment
 
 FORMS = gloo(1, 4) + phases(1, 4) + streams(4) + processes(2) + nccl(2)
 
@@ -257,60 +252,6 @@ def test_a_sleeping_peer_is_named_and_the_same_ranks_go_on(on, on_fault):
         assert "rank 1 did not reach mega_moe within 1 s" in str(errors[rank])
     assert max(seconds) < 1 + 5
     check(on, problem, results)
-
-
-def _until_killed(rank, setup, problem, victim, port, pipe):
-    """Rank 0 hosts the store, as it does without a launcher. Nobody closes the group."""
-    os.environ |= shared_gpu_environment(rank) | {"GLOO_SOCKET_IFNAME": "lo"}
-    torch.set_num_threads(1)
-    if rank == 0:
-        store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-        for _ in range(setup.size - 1):
-            port.put(store.port)
-    else:
-        store = dist.TCPStore("127.0.0.1", port.get())
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=setup.size)
-    mine = problem.local(rank, setup.device)
-    _warm_up(rank, setup, problem)
-    group = setup.group(problem, timeout=2.0)
-    for turn in range(4):
-        if turn == 3 and rank == victim:
-            os.kill(os.getpid(), signal.SIGKILL)
-        started = time.monotonic()
-        error = caught(group, lambda: step(group, mine))
-        assert (error is None) == (turn < 3), error
-    pipe.send((error, time.monotonic() - started, float(torch.ones(4, device=setup.device).sum())))
-
-
-@over(gloo(3) + processes(3))
-@pytest.mark.parametrize("victim", [0, 2])
-def test_a_killed_peer_is_named_and_the_survivors_exit(on, victim):
-    context = multiprocessing.get_context("spawn")
-    port, problem = context.SimpleQueue(), make(on, experts=6)
-    pipes = [context.Pipe(duplex=False) for _ in range(on.size)]
-    workers = [
-        context.Process(target=_until_killed, args=(rank, on.setup, problem, victim, port, pipes[rank][1]))
-        for rank in range(on.size)
-    ]
-    try:
-        for worker, (_, theirs) in zip(workers, pipes, strict=True):
-            worker.start()
-            theirs.close()
-        survivors = sorted(set(range(on.size)) - {victim})
-        for rank in survivors:
-            assert pipes[rank][0].poll(200)
-            error, seconds, total = pipes[rank][0].recv()
-            assert isinstance(error, torch_ep.PeerTimeoutError)
-            assert f"rank {victim} did not reach mega_moe within 2 s" in str(error)
-            assert seconds < 2 + 5
-            assert total == 4
-        for rank in survivors:
-            workers[rank].join(20)
-            assert workers[rank].exitcode == 0
-    finally:
-        for worker in workers:
-            worker.kill()
-            worker.join()
 
 
 def _give_up(rank, setup, problem, closed):

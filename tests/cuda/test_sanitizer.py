@@ -20,7 +20,6 @@ from torch_ep.testing import run_ranks
 # Format, H and I. The quantised sizes end in short tiles and blocks.
 LAYERS = [(None, 128, 64), ("fp8", 400, 208), ("mxfp4", 416, 160)]
 KERNELS = {*SMALL_KERNELS, "forward", "forward_fp8", "forward_fp4", "backward"}
-PINNED_INDEX = "the plugin's direct mode keeps `pis` in pinned memory, where memcheck refuses NCCL's atomic on it"
 
 
 def every_op(rank, ranks, ranks_per_domain, layers, tokens, biased=True, headroom=100, max_tokens=0):
@@ -77,15 +76,8 @@ def on_gin():
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
-@pytest.mark.parametrize(
-    ("program", "tool"),
-    [
-        ("in_one_process", "memcheck"),
-        ("in_one_process", "synccheck"),
-        pytest.param("on_gin", "memcheck", marks=pytest.mark.xfail(reason=PINNED_INDEX, strict=True)),
-        ("on_gin", "synccheck"),
-    ],
-)
+@pytest.mark.parametrize("tool", ["memcheck", "synccheck"])
+@pytest.mark.parametrize("program", ["in_one_process", "on_gin"])
 def test_clean(program, tool):
     if program == "on_gin":
         _loopback.build()  # or skips

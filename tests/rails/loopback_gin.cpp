@@ -58,6 +58,13 @@ void* pinned(size_t bytes) {
   return std::memset(memory, 0, bytes);
 }
 
+void* zeros_on_device(size_t bytes) {
+  void* memory;
+  require(driver("cuMemAlloc_v2", &memory, bytes) == 0, "cuMemAlloc");
+  require(driver("cuMemcpyHtoD_v2", memory, pinned(bytes), bytes) == 0, "cuMemcpyHtoD");
+  return memory;
+}
+
 // Copies to and from the device in a context of its own. In the caller's they would queue behind the waiting kernel.
 class Copier {
  public:
@@ -317,7 +324,7 @@ int close_mesh(void* comm) {
   return kSuccess;
 }
 
-// Direct mode. The pinned memory is never freed, since freeing it would wait for the device.
+// Direct mode. The memory is never freed, since freeing it would wait for the device.
 int create_queues(void* raw, int signals, int, void** context, ncclNetDeviceHandle_v11_t** handle) {
   Comm& comm = comm_of(raw);
   const size_t ranks = comm.peers.size();
@@ -325,7 +332,7 @@ int create_queues(void* raw, int signals, int, void** context, ncclNetDeviceHand
   queues->nranks = ranks;
   queues->queueSize = 32;
   queues->queues = static_cast<ncclGinProxyGfd_t*>(pinned(ranks * queues->queueSize * sizeof(ncclGinProxyGfd_t)));
-  queues->pis = static_cast<uint32_t*>(pinned(ranks * 4));
+  queues->pis = static_cast<uint32_t*>(zeros_on_device(ranks * 4));  // Only kernels use these, with atomics.
   queues->cis = static_cast<uint32_t*>(pinned(ranks * 4));
   queues->signals = static_cast<uint64_t*>(pinned(signals * 8));
   comm.signal_region = comm.add_region(queues->signals, signals * 8, false)->number;

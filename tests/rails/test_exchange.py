@@ -1,5 +1,6 @@
-"""The exchange kernel's own source, compiled for the host and run over a network that delays and reorders writes."""
+"""The exchange's and the barrier's own sources, compiled for the host, on a network that delays and reorders writes."""
 
+import itertools
 import shutil
 import subprocess
 import sys
@@ -12,19 +13,19 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux" or not shutil.which("g++
 CSRC, HOST = Path(__file__).parents[2] / "csrc", Path(__file__).with_name("host")
 
 
-def build(folder, old="", new=""):
+def build(folder, old="", new="", file="rails/exchange.cuh"):
     # A block of one warp is quicker to simulate, and has more peers than threads sooner.
-    edits = {"layout/params.cuh": ("kBarrierThreads = 128", "kBarrierThreads = 32"), "rails/exchange.cuh": (old, new)}
+    edits = {"layout/params.cuh": ("kBarrierThreads = 128", "kBarrierThreads = 32"), file: (old, new)}
     for name, (before, after) in edits.items():
         source = (CSRC / name).read_text()
         assert not before or source.count(before) == 1, f"{name} no longer has {before!r} once"
-        (folder / name).parent.mkdir()
+        (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(source.replace(before, after))
     includes, program = [f"-I{each}" for each in (folder, HOST, CSRC)], folder / "exchange"
     subprocess.run(["g++", "-std=c++17", *includes, HOST / "exchange_on_a_bad_network.cpp", "-o", program], check=True)
 
-    def ends(domains, calls=4, seed=1, mistake=""):
-        arguments = map(str, (program, domains, calls, seed, mistake))
+    def ends(domains, calls=4, seed=1, mistake="", size=1, moment=0):
+        arguments = map(str, (program, domains, size, calls, seed, mistake, moment))
         return set(subprocess.check_output(list(arguments), text=True, timeout=300).splitlines())
 
     return ends
@@ -35,9 +36,9 @@ def ends(tmp_path_factory):
     return build(tmp_path_factory.mktemp("intact"))
 
 
-@pytest.mark.parametrize(("domains", "calls"), [(2, 200), (4, 50), (40, 3)])
-def test_every_token_arrives_and_returns(ends, domains, calls):
-    assert ends(domains, calls) == {"finished"}
+@pytest.mark.parametrize(("domains", "size", "calls"), [(2, 1, 200), (4, 2, 25), (40, 1, 3)])
+def test_every_token_arrives_and_returns(ends, domains, size, calls):
+    assert ends(domains, calls, size=size) == {"finished"}
 
 
 @pytest.mark.parametrize(
@@ -50,10 +51,37 @@ def test_all_ranks_give_the_same_cause(ends, mistake, expected):
         assert ends(5, seed=seed, mistake=mistake) == {expected}
 
 
+def _kills(ends, domains, size):
+    """How the survivors end, for each point of a call at which the last rank can die."""
+    outcomes = (ends(domains, seed=each, mistake="killed", size=size, moment=each) for each in itertools.count())
+    return itertools.takewhile({"finished"}.__ne__, outcomes)
+
+
+@pytest.mark.parametrize(("domains", "size"), [(3, 2), (2, 3), (5, 1)])
+def test_a_rank_killed_at_any_point_is_named_in_time(ends, domains, size):
+    outcomes = list(_kills(ends, domains, size))
+    assert len(outcomes) > 25
+    assert set().union(*outcomes) == {f"timeout {domains * size - 1}"}
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "file"),
+    [
+        pytest.param("alarm[kOverdueWord] = kAlarmMark", "alarm[kOverdueWord] = 0", "rails/exchange.cuh", id="silence"),
+        pytest.param(" || pulse == before", "", "barrier.cu", id="a still pulse counts"),
+        pytest.param("pulse == 0 || pulse == before", "true", "barrier.cu", id="no pulse counts"),
+    ],
+)
+def test_a_planted_fault_in_the_blame_is_found(tmp_path, old, new, file):
+    assert any(outcome != {"timeout 5"} for outcome in _kills(build(tmp_path, old, new, file), 3, 2))
+
+
 @pytest.mark.parametrize(
     ("old", "new"),
     [
-        pytest.param("if (step == 2) count_puts();", "", id="a flag stands for the puts before it"),
+        pytest.param(
+            "if (step == 2 && !(well = count_puts(deadline))) break;", "", id="a flag stands for the puts before it"
+        ),
         pytest.param("if (step == 1 && p_.piece_count)", "if (step == 0 && p_.piece_count)", id="no ready round"),
         pytest.param("2 * p_.tag + (round & 1)", "2 * p_.tag", id="one source for both phases"),
     ],

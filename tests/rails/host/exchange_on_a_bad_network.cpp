@@ -1,8 +1,10 @@
-// Runs csrc/rails/exchange.cuh on the host, over a network that delays and reorders every write and reads its source
-// at the last moment. Usage: DOMAINS CALLS SEED [MISTAKE]. The last rank makes the mistake, in its second call.
-// Prints how each other rank ended.
+// Runs csrc/rails/exchange.cuh and csrc/barrier.cu on the host, over a network that delays and reorders every write and
+// reads its source at the last moment. Usage: DOMAINS RANKS_PER_DOMAIN CALLS SEED MISTAKE MOMENT.
+// The last rank makes the mistake, if any, in its second call. If that is to be "killed", it stops at that call's
+// MOMENT-th __syncthreads, and half of its writes in flight are lost. Prints how each other rank ended.
 #include <ucontext.h>
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdio>
 #include <cstdlib>
@@ -12,17 +14,20 @@
 #include <string>
 #include <vector>
 
+#include "barrier.cu"
 #include "rails/exchange.cuh"
 
 using namespace ep;
 
 namespace {
 
-constexpr int kMostDomains = 64, kTokens = 3, kUsualDelay = 40, kTimeoutTicks = 2000;
+constexpr int kMostDomains = 64, kTokens = 3, kUsualDelay = 40, kTimeoutTicks = 4000;
+constexpr int kMostWait = kTimeoutTicks * 7 / 4;  // three graces more
 
 struct Workspace {
   FaultRecord status;
-  u32 on_rail;
+  u32 pulse;
+  u32 domain_rounds[2], domain_flags[1 + 2 * kMostDomains];
   RailState state;
   u32 flags[1 + kTags * 2 * kMostDomains];
   u32 alarms[kMostDomains][kAlarmWords];
@@ -33,7 +38,8 @@ struct Workspace {
 struct Rank {
   Workspace memory;
   u32 signal;
-  int call, flags_in_call;
+  int call, flags_in_call, syncs_in_call;
+  i64 longest_kernel;
   bool wrong_rows;
   int waiting, generation;  // its block's barrier
   bool any, verdict;
@@ -47,26 +53,29 @@ struct Fiber {
 };
 
 struct Write {
-  int peer;
+  int sender, receiver;
   Region target;
   const char* source;
   i64 bytes;
   bool signalled;
 };
 
-int domains, calls, running;
+int domains, size, calls, moment, running;
 std::string mistake;
 std::mt19937 dice;
-i64 now;
+i64 now, killed_at;
+std::vector<i64> workspaces;
 std::vector<Rank> ranks;
 std::vector<Fiber> fibers;
 std::multimap<i64, Write> in_flight;
 ucontext_t scheduler;
 
 int me() { return running / kBarrierThreads; }
+int home() { return me() / size; }
+int culprit() { return domains * size - 1; }
 void pause() { swapcontext(&fibers[running].context, &scheduler); }
 char* at(int rank, Region region) { return reinterpret_cast<char*>(&ranks[rank].memory) + region; }
-bool errs(const char* how) { return mistake == how && me() == domains - 1 && ranks[me()].call >= 1; }
+bool errs(const char* how) { return mistake == how && me() == culprit() && ranks[me()].call >= 1; }
 
 struct BadNetwork {
   static constexpr int kThreads = 1;
@@ -81,7 +90,7 @@ struct BadNetwork {
     if (errs("dies") && (signalled || ranks[me()].flags_in_call > 2 * (domains - 1))) return;
     if (errs("loses") && signalled && peer == 0) return;
     const i64 delay = dice() % (dice() % 16 ? kUsualDelay : 10 * kUsualDelay);  // a few outlast a whole round
-    in_flight.insert({now + delay, {peer, target, at(me(), source), bytes, signalled}});
+    in_flight.insert({now + delay, {me(), peer * size + me() % size, target, at(me(), source), bytes, signalled}});
   }
 
   u32 signal() const { return ranks[me()].signal; }
@@ -93,22 +102,38 @@ int token(int from, int to, int call, int i) { return 1 + ((call * kMostDomains 
 template <class Visit>
 void for_tokens(Visit visit) {
   for (int peer = 0; peer < domains && threadIdx.x == 0; ++peer) {
-    for (int i = 0; i < kTokens && peer != me(); ++i) visit(peer, i);
+    for (int i = 0; i < kTokens && peer != home(); ++i) visit(peer, i);
   }
 }
 
-void exchange(bool homeward) {
+// Runs `kernel(context)`, and notes how long it took once there was a reason to give up.
+template <class Kernel>
+void launch(Kernel kernel) {
+  Rank& rank = ranks[me()];
+  const int first = home() * size, op = errs("strays") ? kDispatch : kMegaMoe;
+  __syncthreads();
+  const i64 start = now;
+  kernel(Context{&workspaces[first], &rank.memory.status, nullptr, nullptr, me() - first, size, first, op});
+  __syncthreads();
+  rank.longest_kernel = std::max(rank.longest_kernel, now - std::max(start, killed_at));
+}
+
+void barrier() {
   Workspace& memory = ranks[me()].memory;
+  BarrierParams p{{}, kTimeoutTicks, offsetof(Workspace, domain_flags), offsetof(Workspace, status)};
+  p.own_flags = memory.domain_flags, p.rounds = memory.domain_rounds, p.arrive = p.wait = 1;
+  if (size > 1) launch([&](const Context& context) { ep_barrier(context, p); });
+}
+
+void exchange(bool homeward) {
   const Region near = offsetof(Workspace, near), far = offsetof(Workspace, far);
-  const Context context{nullptr, &memory.status, nullptr, nullptr, 0, 1, me(), errs("strays") ? kDispatch : kMegaMoe};
   ExchangeParams p{at(me(), 0), nullptr, offsetof(Workspace, state), offsetof(Workspace, flags)};
   p.alarms = offsetof(Workspace, alarms), p.counts = offsetof(Workspace, counts), p.timeout_ns = kTimeoutTicks;
   p.pieces[0] = {homeward ? near : far, homeward ? far : near, sizeof(int)}, p.piece_count = 1;
-  p.max_tokens = kTokens, p.domain = me(), p.domains = domains, p.homeward = homeward, p.last_step = 3;
+  p.max_tokens = kTokens, p.domain = home(), p.domains = domains, p.homeward = homeward, p.last_step = 3;
+  p.domain_flags = offsetof(Workspace, domain_flags);
   BadNetwork network;
-  __syncthreads();
-  Exchange<BadNetwork>(context, p, network).run();
-  __syncthreads();
+  launch([&](const Context& context) { Exchange<BadNetwork>(context, p, network).run(); });
 }
 
 // Each box is checked, and each source spoilt, as soon as the exchange allows.
@@ -118,26 +143,36 @@ void run_rank() {
   const auto expect = [&](bool right) { rank.wrong_rows |= !right && !m.status.kind; };
   for (int call = 0; call < calls; ++call) {
     if (threadIdx.x == 0) {
-      rank.call = call, rank.flags_in_call = 0;
+      rank.call = call, rank.flags_in_call = rank.syncs_in_call = 0;
       for (int idle = dice() % (2 * kUsualDelay); idle--;) pause();
     }
     __syncthreads();
     if (errs("absent")) break;
     for_tokens([&](int peer, int i) {
-      m.counts[domains + peer] = count(me(), peer, call);
-      m.far[peer][i] = token(me(), peer, call, i), m.near[peer][i] = 0;
+      m.counts[domains + peer] = count(home(), peer, call);
+      m.far[peer][i] = token(home(), peer, call, i), m.near[peer][i] = 0;
     });
     exchange(false);
     for_tokens([&](int peer, int i) {
-      expect(m.near[peer][i] == (i < count(peer, me(), call) ? token(peer, me(), call, i) : 0));
+      expect(m.near[peer][i] == (i < count(peer, home(), call) ? token(peer, home(), call, i) : 0));
       m.near[peer][i] *= -1, m.far[peer][i] = 0;
     });
+    barrier();
+    barrier();
     exchange(true);
     for_tokens([&](int peer, int i) {
-      expect(m.far[peer][i] == (i < count(me(), peer, call) ? -token(me(), peer, call, i) : 0));
+      expect(m.far[peer][i] == (i < count(home(), peer, call) ? -token(home(), peer, call, i) : 0));
     });
   }
   fibers[running].done = true;
+}
+
+void kill() {
+  killed_at = now;
+  for (int thread = 0; thread < kBarrierThreads; ++thread) fibers[me() * kBarrierThreads + thread].done = true;
+  for (auto write = in_flight.begin(); write != in_flight.end();) {
+    write = write->second.sender == me() && dice() % 2 ? in_flight.erase(write) : std::next(write);
+  }
 }
 
 }  // namespace
@@ -151,16 +186,20 @@ bool __syncthreads_or(bool value) {
   Rank& rank = ranks[me()];
   rank.any |= value;
   fibers[running].wakes_in = rank.generation + 1;
-  if (++rank.waiting == kBarrierThreads) rank.verdict = rank.any, rank.any = rank.waiting = 0, ++rank.generation;
+  if (++rank.waiting == kBarrierThreads) {
+    rank.verdict = rank.any, rank.any = rank.waiting = 0, ++rank.generation;
+    if (errs("killed") && rank.call == 1 && rank.syncs_in_call++ == moment) kill();
+  }
   pause();
   return rank.verdict;
 }
 
-int main(int count, char** arguments) {
-  domains = std::atoi(arguments[1]), calls = std::atoi(arguments[2]);
-  dice.seed(std::atoi(arguments[3]));
-  mistake = count > 4 ? arguments[4] : "";
-  ranks.resize(domains), fibers.resize(domains * kBarrierThreads);
+int main(int, char** arguments) {
+  domains = std::atoi(arguments[1]), size = std::atoi(arguments[2]), calls = std::atoi(arguments[3]);
+  dice.seed(std::atoi(arguments[4]));
+  mistake = arguments[5], moment = std::atoi(arguments[6]);
+  ranks.resize(domains * size), fibers.resize(ranks.size() * kBarrierThreads);
+  for (Rank& rank : ranks) workspaces.push_back(reinterpret_cast<i64>(&rank.memory));
   for (Fiber& fiber : fibers) {
     getcontext(&fiber.context);
     fiber.context.uc_stack = {fiber.stack.data(), 0, fiber.stack.size()};
@@ -178,15 +217,16 @@ int main(int count, char** arguments) {
     }
     for (; !in_flight.empty() && in_flight.begin()->first <= now; in_flight.erase(in_flight.begin())) {
       const Write& write = in_flight.begin()->second;
-      std::memcpy(at(write.peer, write.target), write.source, write.bytes);
-      ranks[write.peer].signal += write.signalled;
+      std::memcpy(at(write.receiver, write.target), write.source, write.bytes);
+      ranks[write.receiver].signal += write.signalled;
     }
   }
   const char* kinds[] = {"finished", "timeout", "out of step", "", "", "", "starved"};
-  for (int rank = 0; rank < domains - !mistake.empty(); ++rank) {
+  for (int rank = 0; rank < culprit() + mistake.empty(); ++rank) {
     const FaultRecord& fault = ranks[rank].memory.status;
-    const int culprit = fault.kind == kOutOfStep && fault.reporter == domains - 1 ? fault.reporter : fault.rank;
+    const int named = fault.kind == kOutOfStep && fault.reporter == culprit() ? fault.reporter : fault.rank;
     if (ranks[rank].wrong_rows) std::puts("wrong rows");
-    fault.kind ? std::printf("%s %d\n", kinds[fault.kind], culprit) : std::puts(kinds[0]);
+    if (ranks[rank].longest_kernel > kMostWait) std::puts("too slow");
+    fault.kind ? std::printf("%s %d\n", kinds[fault.kind], named) : std::puts(kinds[0]);
   }
 }

@@ -24,7 +24,7 @@ class Workspace(NamedTuple):
     """Offsets. What a rank publishes and what peers push never overlap, which makes reuse safe between any two ops."""
 
     # Zeroed by `reset()`
-    status: int  # a fault record, then whether the rank is waiting for its rail
+    status: int  # a fault record, then the pulse that beats while the rank waits for its rail
     rounds: int
     flags: int
     # Written once
