@@ -1,30 +1,49 @@
 // The only kernel that waits on the domain's peers. It is one small block, so it starves nobody, and owns the
 // deadlines.
 #include "comm/peer_flags.cuh"
+#include "rails/alarms.cuh"
 
 namespace ep {
 
 // A peer that waits for its rail is not the one to blame. It gets up to this many more timeouts to say who is.
 constexpr int kReprieves = 4;
 
-EP_INLINE Sighting wait_for(const BarrierParams& p, const FlagBarrier<PeerMemory>& barrier, int peer, u32 round) {
+// Takes over a fault from this rank's rail. Returns whether a rank there has run out of time.
+EP_INLINE bool heed_rail(const Context& context, const BarrierParams& p) {
+  const Alarms alarms{p.rail_alarms};
+  bool overdue = false;
+#pragma unroll 1
+  for (int peer = 0; peer < p.domains; ++peer) {
+    alarms.heed(context, peer);
+    overdue |= alarms.is_overdue(peer);
+  }
+  return overdue;
+}
+
+// `start` is when this thread first had to wait, or 0: all of its peers have one deadline.
+EP_INLINE Sighting wait_for(const BarrierParams& p, const FlagBarrier<PeerMemory>& barrier, int peer, u32 round,
+                            i64& start) {
   // Most peers are microseconds away, and a bare look at the flag takes a third of the time of a full poll.
 #pragma unroll 1
   for (int look = 0; look < 64; ++look) {
     if (barrier.transport.load(barrier.word(round, peer)) == barrier.flag(round)) return {Peer::kArrived};
   }
   const Context& context = barrier.transport.context;
-  // One deadline for all of this thread's peers.
-  if (barrier.transport.deadline == 0) barrier.transport.deadline = nanoseconds() + p.timeout_ns;
-  const i64 last_deadline = barrier.transport.deadline + kReprieves * p.timeout_ns;
+  const i64 grace = grace_of(p.timeout_ns);
+  if (start == 0) start = nanoseconds();
   for (u32 before = 0;;) {
+    barrier.transport.deadline = nanoseconds() + (before ? grace : grace / 4);
     const Sighting sighting = barrier.wait(peer, round);
-    if (sighting.state != Peer::kWaiting || nanoseconds() > last_deadline || faulted(context)) return sighting;
+    if (sighting.state != Peer::kWaiting) return sighting;
+    // This kernel cannot answer the rail's roll call. So it gives its verdict then, and the next exchange passes it on.
+    const bool called = heed_rail(context, p);
+    const i64 waited = nanoseconds() - start;
+    if (faulted(context) || waited > (1 + kReprieves) * p.timeout_ns) return barrier.poll(peer, round);
+    if (waited < p.timeout_ns && !called) continue;
     // A peer sends its alarm before it clears its pulse, so one more look will find it.
     const u32 pulse = load_acquire_system(pulse_of(on_rank<FaultRecord>(context, peer, p.status)));
     if (pulse == 0 || pulse == before) return barrier.poll(peer, round);
     before = pulse;
-    barrier.transport.deadline = nanoseconds() + grace_of(p.timeout_ns);
   }
 }
 
@@ -46,8 +65,9 @@ extern "C" __global__ void __launch_bounds__(kBarrierThreads)
     if (!p.wait) return;
     if (threadIdx.x == 0) rounds[1] = received;
     bool failed = false;
+    i64 start = 0;
     for (int peer = threadIdx.x; peer < context.ranks; peer += blockDim.x) {
-      const Sighting sighting = wait_for(p, barrier, peer, received);
+      const Sighting sighting = wait_for(p, barrier, peer, received, start);
       if (sighting.state == Peer::kArrived) continue;
       if (sighting.state == Peer::kAlarmed) {
         // The alarm was released after its sender's record, so every rank gives the same cause.

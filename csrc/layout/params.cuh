@@ -104,6 +104,8 @@ struct BarrierParams {
   int tag;
   int arrive;
   int wait;
+  int domains;  // 0 unless the rail sends alarms
+  const u32* rail_alarms;
 };
 
 struct RowCopy {

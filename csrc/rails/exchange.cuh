@@ -17,21 +17,11 @@
 #pragma once
 
 #include "comm/peer_flags.cuh"
-#include "rails/params.cuh"
+#include "rails/alarms.cuh"
 
 namespace ep {
 
-// An alarm is a fault record, 16 bits to a word. Every word is marked, so it needs no order to be seen whole.
-constexpr u32 kAlarmMark = 1 << 16;
-constexpr int kFaultWords = sizeof(FaultRecord) / 2;
-constexpr int kOverdueWord = kFaultWords;
-static_assert(kOverdueWord < kAlarmWords && sizeof(RailState::alarm) == 4 * kAlarmWords);
 static_assert(sizeof(RailState::rounds) == 4 * kTags && sizeof(RailState::flags) == 8 * kTags);
-
-union Alarm {
-  FaultRecord fault;
-  u16 halves[kFaultWords];
-};
 
 template <class Network>
 class Exchange {
@@ -47,9 +37,11 @@ class Exchange {
     }
     bool well = enter(context_);
     const int rounds = p_.piece_count ? 3 : 1;
+    i64 deadline = 0;
     for (int step = p_.first_step; well && step <= p_.last_step; ++step) {
-      const i64 deadline = nanoseconds() + p_.timeout_ns;
-      // A peer that is held up inside its domain cannot answer a roll call. Its own verdict takes up to one grace.
+      // `sent`, the puts and `done` have one deadline, so that the rail is overdue together however long its puts take.
+      if (step < 3 || !deadline) deadline = nanoseconds() + p_.timeout_ns;
+      // A peer that is held up inside its domain answers a roll call with its verdict, which may take a grace itself.
       const int graces = step == 1 && p_.homeward ? 2 : 1;
       if (step > 0 && !(well = wait(deadline, graces))) break;
       if (step == 1 && p_.piece_count) put_pieces();
@@ -75,8 +67,7 @@ class Exchange {
 
     // Each peer has an alarm of its own. Were they to share a word, `reset()` could not tell when all had landed.
     EP_INLINE u32 load(int word) const {
-      Alarm alarm;
-      if (word == FlagBarrier<Flags>::kAlarmWord) return owner.read_alarm(peer, alarm) ? peer + 1 : 0;
+      if (word == FlagBarrier<Flags>::kAlarmWord) return owner.alarms().has_faulted(peer) ? peer + 1 : 0;
       return load_acquire_system(owner.template own<u32>(owner.p_.flags) + word);
     }
 
@@ -139,7 +130,7 @@ class Exchange {
     const i64 start = open_roll_call(), grace = grace_of(p_.timeout_ns);
     if (!missed) return false;
     if (is_alive(flags.peer, start + graces * grace)) {
-      for (Alarm alarm; !expired(start + 3 * grace) && !read_alarm(flags.peer, alarm);) continue;
+      while (!expired(start + 3 * grace) && !alarms().has_faulted(flags.peer)) continue;
     }
     blame(flags.peer, seen);
     return false;
@@ -154,18 +145,16 @@ class Exchange {
   }
 
   EP_INLINE bool is_alive(int peer, i64 deadline) const {
-    for (Alarm alarm;;) {
+    for (;;) {
       const bool last = expired(deadline);
-      if (load_acquire_system(alarm_of(peer) + kOverdueWord) || read_alarm(peer, alarm)) return true;
+      if (alarms().is_overdue(peer) || alarms().has_faulted(peer)) return true;
       if (last) return false;
     }
   }
 
-  // A peer that has faulted gives its own cause.
+  // A peer that has faulted gives its own cause, and the first fault wins.
   EP_INLINE void blame(int peer, Sighting seen) const {
-    Alarm alarm;
-    const bool absent = seen.state == Peer::kWaiting || seen.state == Peer::kAlarmed;
-    if (absent && read_alarm(peer, alarm)) return record_fault(context_, alarm.fault);
+    if (seen.state == Peer::kWaiting || seen.state == Peer::kAlarmed) alarms().heed(context_, peer);
     const int rank = peer * context_.ranks + context_.rank;
     record_sighting(context_, rank, p_.tag, state_.rounds[p_.tag], seen, p_.timeout_ns);
   }
@@ -209,17 +198,7 @@ class Exchange {
     return false;
   }
 
-  EP_INLINE const u32* alarm_of(int peer) const { return own<u32>(p_.alarms) + peer * kAlarmWords; }
-
-  EP_INLINE bool read_alarm(int peer, Alarm& alarm) const {
-#pragma unroll
-    for (int i = 0; i < kFaultWords; ++i) {
-      const u32 word = load_acquire_system(alarm_of(peer) + i);
-      if (!(word & kAlarmMark)) return false;
-      alarm.halves[i] = u16(word);
-    }
-    return true;
-  }
+  EP_INLINE Alarms alarms() const { return {own<u32>(p_.alarms)}; }
 
   // Tells the domain and the rail, once. They tell theirs, which reaches every rank.
   EP_INLINE void raise_alarm() {

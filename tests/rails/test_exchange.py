@@ -24,8 +24,8 @@ def build(folder, old="", new="", file="rails/exchange.cuh"):
     includes, program = [f"-I{each}" for each in (folder, HOST, CSRC)], folder / "exchange"
     subprocess.run(["g++", "-std=c++17", *includes, HOST / "exchange_on_a_bad_network.cpp", "-o", program], check=True)
 
-    def ends(domains, calls=4, seed=1, mistake="", size=1, moment=0):
-        arguments = map(str, (program, domains, size, calls, seed, mistake, moment))
+    def ends(domains, calls=4, seed=1, mistake="", size=1, moment=0, lag=""):
+        arguments = map(str, (program, domains, size, calls, seed, mistake, moment, lag))
         return set(subprocess.check_output(list(arguments), text=True, timeout=300).splitlines())
 
     return ends
@@ -51,29 +51,41 @@ def test_all_ranks_give_the_same_cause(ends, mistake, expected):
         assert ends(5, seed=seed, mistake=mistake) == {expected}
 
 
-def _kills(ends, domains, size):
+def test_a_thread_with_several_peers_does_not_forget_the_absent_one(ends):
+    assert ends(37, calls=2, mistake="absent") == {"timeout 4"}
+
+
+def test_rows_that_are_lost_beside_slow_ones_blame_nobody(ends):
+    assert ends(4, mistake="loses", lag="rows") == {"starved 0"}
+
+
+def _kills(ends, domains, size, lag):
     """How the survivors end, for each point of a call at which the last rank can die."""
-    outcomes = (ends(domains, seed=each, mistake="killed", size=size, moment=each) for each in itertools.count())
+    options = {"mistake": "killed", "size": size, "lag": lag}
+    outcomes = (ends(domains, seed=each, moment=each, **options) for each in itertools.count())
     return itertools.takewhile({"finished"}.__ne__, outcomes)
 
 
-@pytest.mark.parametrize(("domains", "size"), [(3, 2), (2, 3), (5, 1)])
-def test_a_rank_killed_at_any_point_is_named_in_time(ends, domains, size):
-    outcomes = list(_kills(ends, domains, size))
+@pytest.mark.parametrize(
+    ("domains", "size", "lag"), [(3, 2, ""), (5, 1, ""), (3, 1, "rows"), (2, 3, "experts"), (2, 2, "start")]
+)
+def test_a_rank_killed_at_any_point_is_named_in_time(ends, domains, size, lag):
+    outcomes = list(_kills(ends, domains, size, lag))
     assert len(outcomes) > 25
     assert set().union(*outcomes) == {f"timeout {domains * size - 1}"}
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "file"),
+    ("file", "old", "new", "lag"),
     [
-        pytest.param("alarm[kOverdueWord] = kAlarmMark", "alarm[kOverdueWord] = 0", "rails/exchange.cuh", id="silence"),
-        pytest.param(" || pulse == before", "", "barrier.cu", id="a still pulse counts"),
-        pytest.param("pulse == 0 || pulse == before", "true", "barrier.cu", id="no pulse counts"),
+        pytest.param("rails/exchange.cuh", "[kOverdueWord] = kAlarmMark", "[kOverdueWord] = 0", "", id="no roll call"),
+        pytest.param("barrier.cu", " && !called", "", "experts", id="the barrier ignores the roll call"),
+        pytest.param("barrier.cu", " || pulse == before", "", "", id="a still pulse counts"),
+        pytest.param("barrier.cu", "pulse == 0 || pulse == before", "true", "start", id="no pulse counts"),
     ],
 )
-def test_a_planted_fault_in_the_blame_is_found(tmp_path, old, new, file):
-    assert any(outcome != {"timeout 5"} for outcome in _kills(build(tmp_path, old, new, file), 3, 2))
+def test_a_planted_fault_in_the_blame_is_found(tmp_path, file, old, new, lag):
+    assert any(outcome != {"timeout 5"} for outcome in _kills(build(tmp_path, old, new, file), 3, 2, lag))
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,9 @@
 // Runs csrc/rails/exchange.cuh and csrc/barrier.cu on the host, over a network that delays and reorders every write and
-// reads its source at the last moment. Usage: DOMAINS RANKS_PER_DOMAIN CALLS SEED MISTAKE MOMENT.
-// The last rank makes the mistake, if any, in its second call. If that is to be "killed", it stops at that call's
-// MOMENT-th __syncthreads, and half of its writes in flight are lost. Prints how each other rank ended.
+// reads its source at the last moment. Usage: DOMAINS RANKS_PER_DOMAIN CALLS SEED MISTAKE MOMENT LAG.
+// The culprit makes the mistake, if any, in its second call. If that is to be "killed", it stops at that call's
+// MOMENT-th __syncthreads, and half of its writes in flight are lost. LAG, if any, is what takes over half a timeout in
+// that call: the "rows" on the network, the "experts" of the culprit's domain, or the "start" of its rail.
+// Prints how each other rank ended.
 #include <ucontext.h>
 
 #include <algorithm>
@@ -22,6 +24,7 @@ using namespace ep;
 namespace {
 
 constexpr int kMostDomains = 64, kTokens = 3, kUsualDelay = 40, kTimeoutTicks = 4000;
+constexpr int kLag = kTimeoutTicks * 5 / 8;
 constexpr int kMostWait = kTimeoutTicks * 7 / 4;  // three graces more
 
 struct Workspace {
@@ -61,7 +64,7 @@ struct Write {
 };
 
 int domains, size, calls, moment, running;
-std::string mistake;
+std::string mistake, lag;
 std::mt19937 dice;
 i64 now, killed_at;
 std::vector<i64> workspaces;
@@ -72,10 +75,15 @@ ucontext_t scheduler;
 
 int me() { return running / kBarrierThreads; }
 int home() { return me() / size; }
-int culprit() { return domains * size - 1; }
+int culprit() { return std::min(domains, 5) * size - 1; }
 void pause() { swapcontext(&fibers[running].context, &scheduler); }
 char* at(int rank, Region region) { return reinterpret_cast<char*>(&ranks[rank].memory) + region; }
 bool errs(const char* how) { return mistake == how && me() == culprit() && ranks[me()].call >= 1; }
+bool lags(const char* what) { return lag == what && ranks[me()].call == 1; }
+
+void idle(int ticks) {
+  for (const i64 end = now + ticks; threadIdx.x == 0 && now < end;) pause();
+}
 
 struct BadNetwork {
   static constexpr int kThreads = 1;
@@ -90,7 +98,8 @@ struct BadNetwork {
     if (errs("dies") && (signalled || ranks[me()].flags_in_call > 2 * (domains - 1))) return;
     if (errs("loses") && signalled && peer == 0) return;
     const i64 delay = dice() % (dice() % 16 ? kUsualDelay : 10 * kUsualDelay);  // a few outlast a whole round
-    in_flight.insert({now + delay, {me(), peer * size + me() % size, target, at(me(), source), bytes, signalled}});
+    in_flight.insert({now + delay + kLag * (signalled && lags("rows")),
+                      {me(), peer * size + me() % size, target, at(me(), source), bytes, signalled}});
   }
 
   u32 signal() const { return ranks[me()].signal; }
@@ -122,6 +131,7 @@ void barrier() {
   Workspace& memory = ranks[me()].memory;
   BarrierParams p{{}, kTimeoutTicks, offsetof(Workspace, domain_flags), offsetof(Workspace, status)};
   p.own_flags = memory.domain_flags, p.rounds = memory.domain_rounds, p.arrive = p.wait = 1;
+  p.domains = domains, p.rail_alarms = memory.alarms[0];
   if (size > 1) launch([&](const Context& context) { ep_barrier(context, p); });
 }
 
@@ -144,7 +154,7 @@ void run_rank() {
   for (int call = 0; call < calls; ++call) {
     if (threadIdx.x == 0) {
       rank.call = call, rank.flags_in_call = rank.syncs_in_call = 0;
-      for (int idle = dice() % (2 * kUsualDelay); idle--;) pause();
+      idle(dice() % (2 * kUsualDelay) + kLag * (lags("start") && me() % size == size - 1));
     }
     __syncthreads();
     if (errs("absent")) break;
@@ -158,6 +168,7 @@ void run_rank() {
       m.near[peer][i] *= -1, m.far[peer][i] = 0;
     });
     barrier();
+    idle(kLag * (lags("experts") && home() == culprit() / size && !m.status.kind));
     barrier();
     exchange(true);
     for_tokens([&](int peer, int i) {
@@ -197,7 +208,7 @@ bool __syncthreads_or(bool value) {
 int main(int, char** arguments) {
   domains = std::atoi(arguments[1]), size = std::atoi(arguments[2]), calls = std::atoi(arguments[3]);
   dice.seed(std::atoi(arguments[4]));
-  mistake = arguments[5], moment = std::atoi(arguments[6]);
+  mistake = arguments[5], moment = std::atoi(arguments[6]), lag = arguments[7];
   ranks.resize(domains * size), fibers.resize(ranks.size() * kBarrierThreads);
   for (Rank& rank : ranks) workspaces.push_back(reinterpret_cast<i64>(&rank.memory));
   for (Fiber& fiber : fibers) {
@@ -222,7 +233,8 @@ int main(int, char** arguments) {
     }
   }
   const char* kinds[] = {"finished", "timeout", "out of step", "", "", "", "starved"};
-  for (int rank = 0; rank < culprit() + mistake.empty(); ++rank) {
+  for (int rank = 0; rank < domains * size; ++rank) {
+    if (rank == culprit() && !mistake.empty()) continue;
     const FaultRecord& fault = ranks[rank].memory.status;
     const int named = fault.kind == kOutOfStep && fault.reporter == culprit() ? fault.reporter : fault.rank;
     if (ranks[rank].wrong_rows) std::puts("wrong rows");

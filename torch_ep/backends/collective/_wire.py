@@ -26,6 +26,7 @@ from torch_ep.backends._faults import Fault
 
 _POLL = 0.1  # seconds between looks at the store
 _ROLL_CALL = 1.5  # seconds that ranks have to answer
+_LINGER = 4 * _POLL
 _GLOO_MARGIN = 4.0  # seconds
 
 Trades = dict[int, list[tuple[Tensor, Tensor]]]  # by rank: sources, each with a target
@@ -128,7 +129,7 @@ class Wire:
         """Leaves `fault` for the peers, unless there is an earlier one. Returns the first."""
         with contextlib.suppress(RuntimeError):
             first = self._store.compare_set("fault", "", json.dumps(dataclasses.asdict(fault)))
-            return Fault(**json.loads(first))
+            return self._take(first)
         return fault
 
     def reset(self) -> None:
@@ -223,7 +224,12 @@ class Wire:
 
     def _heed_peers(self) -> None:
         if self._store.check(["fault"]):
-            raise Faulted(Fault(**json.loads(self._store.get("fault"))))
+            raise Faulted(self._take(self._store.get("fault")))
+
+    def _take(self, stored: bytes) -> Fault:
+        if self._ranks[self._rank] == 0:
+            time.sleep(_LINGER)  # It may host the store and exit on this fault, which the others have yet to read.
+        return Fault(**json.loads(stored))
 
     def _roll_call(self) -> Fault:
         # Only the rank whose deadline passed knows whom it waited for, so the others leave the verdict to it.

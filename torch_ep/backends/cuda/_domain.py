@@ -130,6 +130,11 @@ class Domain(Solo):
         regions = layout.flags, layout.status, own + layout.flags, own + layout.rounds
         return C.BarrierParams(C.FaultRecord(), self.timeout_ns, *regions, OPS_TAG, arrive, wait)
 
+    def heed_rail(self, alarms: int) -> None:
+        """From now on, a barrier that has to wait looks at the rail's `alarms`, which must have been cleared."""
+        for params in (self._wait, self._both):
+            params.domains, params.rail_alarms = self.parts, self.workspace.data_ptr() + alarms
+
     def enter(self) -> int:
         stream = super().enter()
         if stream != self._stream.cuda_stream:

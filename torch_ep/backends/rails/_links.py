@@ -73,6 +73,7 @@ class DeviceLink:
         self._domain, self._layout, self._members, self.network = domain, layout, members, network
         self._index = domain.first_rank // domain.ranks
         self._clear(RAIL.RailState(), 0)
+        domain.heed_rail(layout.alarms)
         members.gather(None)
 
     def exchange(self, launcher: Launcher, op: str, pieces: Sequence[Piece], homeward: bool) -> None:
