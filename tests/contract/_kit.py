@@ -105,12 +105,22 @@ def to_cpu(result):
     return {key: value.cpu() for key, value in result.items()}
 
 
+def warm_up(rank, setup, problem, path="both"):
+    """Compiles the kernels and connects NCCL, which a short timeout has no room for."""
+    with setup.group(problem) as group:
+        step(group, problem.local(rank, setup.device), path=path)
+        group.check()
+
+
 def run_steps(rank, setup, problems, options):
-    """One step of each problem, on one group."""
+    """One step of each problem, on one group and one workspace."""
     with setup.group(problems[0], max_tokens=max(1, *(len(x) for each in problems for x in each.x))) as group:
         assert group._backend.name == setup.backend
+        # Holding the workspace keeps a new one from taking its address.
+        workspace = group._backend.workspace if setup.backend == "cuda" else None
         results = [step(group, each.local(rank, setup.device), **each.options, **options) for each in problems]
         group.check()
+        assert workspace is None or group._backend.workspace.data_ptr() == workspace.data_ptr()
     return [to_cpu(result) for result in results]
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import torch_ep
-from tests.contract._kit import caught, check, forward, make, step, to_cpu
+from tests.contract._kit import caught, check, forward, make, step, to_cpu, warm_up
 from tests.contract._setups import (
     ONE_EACH,
     across,
@@ -24,13 +24,6 @@ from tests.contract._setups import (
 )
 
 FORMS = gloo(1, 4) + phases(1, 4) + streams(4) + processes(2) + nccl(2)
-
-
-def _warm_up(rank, setup, problem):
-    """Compiles the kernels and connects NCCL, which a short timeout has no room for."""
-    with setup.group(problem) as group:
-        step(group, problem.local(rank, setup.device), path="both")
-        group.check()
 
 
 def _fail_and_recover(rank, setup, good, bad, options, settings):
@@ -52,7 +45,7 @@ def _fail_and_recover(rank, setup, good, bad, options, settings):
 def _errors(on, good, bad, options, **settings):
     """Each rank's error. They must come long before the timeout, stay until `reset()`, and leave no trace."""
     options = options if isinstance(options, list) else [options] * on.size
-    on(_warm_up, good)
+    on(warm_up, good)
     errors, seconds, results = zip(*on(_fail_and_recover, good, bad, options, settings), strict=True)
     assert max(seconds) < 20
     assert not any(isinstance(error, torch_ep.PeerTimeoutError) for error in errors)
@@ -216,7 +209,7 @@ def test_without_a_group_a_fault_is_raised_once_by_the_next_call(on, tokens):
 
 def _late(rank, setup, problem, timeout, on_fault):
     mine = problem.local(rank, setup.device)
-    _warm_up(rank, setup, problem)
+    warm_up(rank, setup, problem)
     with setup.group(problem, timeout=timeout, on_fault=on_fault) as group:
         forward(group, mine)
         group.check()

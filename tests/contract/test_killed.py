@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 import torch_ep
-from tests.contract._kit import caught, make, step
+from tests.contract._kit import caught, make, step, warm_up
 from tests.contract._setups import Setup, gin, gloo, host_barrier, over, processes
 from tests.rails import _loopback
 from torch_ep.testing._processes import shared_gpu_environment
@@ -57,9 +57,7 @@ def _until_killed(rank, setup, problem, victim, moment, timeout, backend, port, 
         store = dist.TCPStore("127.0.0.1", port.get())
     dist.init_process_group(backend, store=store, rank=rank, world_size=setup.size)
     mine = problem.local(rank, setup.device)
-    with setup.group(problem) as group:  # Compiles and connects, which a short timeout has no room for.
-        step(group, mine)
-        group.check()
+    warm_up(rank, setup, problem, "fused")
     group = setup.group(problem, timeout=timeout)
     for _ in range(3):
         step(group, mine)

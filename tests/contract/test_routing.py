@@ -35,22 +35,10 @@ def test_a_lone_rank_without_tokens(on):
     verify(on, make(on, [0]), make(on, [1]), path="both")
 
 
-def _rotate(rank, setup, problems):
-    with setup.group(problems[0]) as group:
-        # Holding the workspace keeps a new one from taking its address.
-        workspace = group._backend.workspace if setup.backend == "cuda" else None
-        results = [to_cpu(step(group, each.local(rank, setup.device), path="both")) for each in problems]
-        group.check()
-        assert workspace is None or group._backend.workspace.data_ptr() == workspace.data_ptr()
-    return results
-
-
 @across(gloo(4) + phases(4) + streams(4))
 def test_token_counts_rotate_on_one_workspace(on):
     counts = [1, 63, 64, 130]
-    problems = [make(on, counts[turn:] + counts[:turn], seed=turn) for turn in range(4)]
-    for problem, results in zip(problems, zip(*on(_rotate, problems), strict=True), strict=True):
-        check(on, problem, results, "both")
+    verify(on, *(make(on, counts[turn:] + counts[:turn], seed=turn) for turn in range(4)), path="both")
 
 
 def _alternate(rank, setup, problems):

@@ -5,7 +5,7 @@ import time
 import pytest
 
 import torch_ep
-from tests.contract._kit import caught, check, forward, make, step, to_cpu
+from tests.contract._kit import caught, check, forward, make, step, to_cpu, warm_up
 from tests.contract._setups import Setup, gin, host_barrier, over
 
 TIMEOUT = 1.0
@@ -19,8 +19,7 @@ FORMS = [
 
 def _absent(rank, setup, problem, op):
     mine = problem.local(rank, setup.device)
-    with setup.group(problem) as group:  # Compiles and connects, which a short timeout has no room for.
-        step(group, mine, path="both")
+    warm_up(rank, setup, problem)
     with setup.group(problem, timeout=TIMEOUT) as group:
         forward(group, mine)
         group.check()
