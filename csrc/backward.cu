@@ -1,125 +1,173 @@
 // The fused backward, on the forward's pipeline and under its rules. For each window it pulls x and dy, recomputes
-// the pre-activations if they were not kept, finds their gradient, pushes dx home, and sums the weights' gradients.
+// the pre-activations if they were not kept, finds their gradient, pushes dx home, and sums the matrices' gradients.
 #include "moe/hidden_gradient.cuh"
 #include "moe/products.cuh"
+#include "quantized/expander.cuh"
 
 namespace ep {
 
+struct Choices : Layer, Expanding<EP_MATRIX_BITS> {
+  static constexpr int kStages = EP_STAGES;
+  static constexpr bool kBorrows = EP_BORROWS;
+  static constexpr bool kGathers = EP_GATHERS;
+  static constexpr int kGatheredColumns = kHidden;
+  static constexpr bool kAdapted = EP_ADAPTED;
+  static constexpr u32 kSidePhases = kAdapted ? 1 << 1 | 1 << 4 : 0;
+};
+using T = Traits<Choices>;
+
 struct Backward {
-  enum { kRecompute = 1, kHiddenGrad, kTokenGrad, kProducts, kPhases };
-  // Backward multiplies by each weight's transpose.
-  static constexpr Layout kDownLayout = kDownTransposed ? kPlain : kTransposedA;
-  static constexpr Layout kTokenLayout = kGateUpTransposed ? kPlain : kTransposedA;
-  static constexpr int kGateDepth = EP_CEIL_DIV((kInterleaved ? 2 : 1) * kIntermediate, kBox);
+  // With adapters, phase 1 narrows the rows that were pulled, and phase 4 those that the hidden gradient wrote.
+  enum { kRecompute = 1 + T::kAdapted, kHiddenGrad, kTokenGrad = kHiddenGrad + 1 + T::kAdapted, kProducts, kPhases };
+  static constexpr int kPushingPhase = kTokenGrad;
+  // Backward multiplies by each matrix's transpose.
+  static constexpr Layout kDownLayout = T::kDownTransposed ? kPlain : kTransposedA;
+  static constexpr Layout kTokenLayout = T::kGateUpTransposed ? kPlain : kTransposedA;
+  static constexpr int kGateStages = EP_CEIL_DIV(T::kTwoMaps ? kIntermediate : T::kPreWidth, kBox);
 
   const Context& context;
   const BackwardParams& p;
 
-  EP_INLINE const Stream& stream() const { return p.stream; }
+  EP_INLINE const Pass& pass() const { return p.pass; }
+
+  // The two terms whose rows a phase of side tasks narrows.
+  static EP_INLINE TermName narrowed(int phase, int which) {
+    return phase < kRecompute ? (which ? kFromDown : kIntoGateUp) : (which ? kFromGateUp : kIntoDown);
+  }
+
+  EP_INLINE TermOfGemm term_of(const Task& task) const {
+    if (task.phase == kRecompute) return {p.pass.terms[kIntoGateUp], kGateUpTiles<T>};
+    if (task.phase == kHiddenGrad) return {p.pass.terms[kFromDown], kIntermediateTiles};
+    return {p.pass.terms[kFromGateUp], kHiddenTiles<T>};
+  }
 
   EP_INLINE Phase phase(int i) const {
-    const Summary& summary = *p.stream.summary;
-    const int last_lag = p.recompute_lag + p.lag;
-    if (i == kRecompute) return {tickets_for(p.stream, kGateUpTiles), summary.saved_tiles, 0, 0};
-    if (i == kHiddenGrad) return {tickets_for(p.stream, kIntermediateTiles), 0, 0, p.recompute_lag};
+    const Summary& summary = *p.pass.summary;
+    const int narrow_lag = T::kAdapted ? p.pass.narrow_lag : 0, hidden_lag = narrow_lag + p.recompute_lag;
+    const int last_lag = hidden_lag + p.lag + narrow_lag;
+    if (T::is_side(i)) {
+      const int slices = p.pass.terms[narrowed(i, 0)].slices + p.pass.terms[narrowed(i, 1)].slices;
+      return {slices, 0, 0, i < kRecompute ? 0 : hidden_lag + p.lag};
+    }
+    if (i == kRecompute) return {tickets_for(p.pass, kGateUpTiles<T>), summary.saved_tiles, 0, narrow_lag};
+    if (i == kHiddenGrad) return {tickets_for(p.pass, kIntermediateTiles), 0, 0, hidden_lag};
     // The first tile also sends the router weights' gradients, so it runs even if no rank needs dx.
-    if (i == kTokenGrad) return {summary.any_dx ? tickets_for(p.stream, kHiddenTiles) : 1, 0, 0, last_lag};
+    if (i == kTokenGrad) return {summary.any_dx ? tickets_for(p.pass, kHiddenTiles<T>) : 1, 0, 0, last_lag};
     return {0, 0, p.product_tasks, last_lag};
   }
 
   // All rings share their slots, so a pull waits for every phase of the window that had its slot.
   EP_INLINE Goal pull_goal(int w, int lane) const {
-    return finished(p.stream, min(lane, kPhases - 1), lane < kPhases ? w - p.stream.ring : -1);
+    return finished<T>(p.pass, min(lane, kPhases - 1), lane < kPhases ? w - p.pass.ring_windows : -1);
   }
 
   // Lane i waits for phase i of the same window, if it makes an input. Without pulls, the lanes of the last two phases
   // wait for the ring slot instead. Every window has such tasks, so that covers the slot's earlier users too.
   EP_INLINE Goal goal(const Place& place, const Window& window, int lane) const {
-    const bool for_slot = kGathers && lane >= kTokenGrad && lane < kPhases;
+    const bool for_slot = T::kGathers && lane >= kTokenGrad && lane < kPhases;
     const int own = lane < min(place.phase, int(kTokenGrad)) ? place.window : -1;
-    const Goal input = finished(p.stream, min(lane, kPhases - 1), for_slot ? place.window - p.stream.ring : own);
-    const Goal carry = Products{p}.carry_goal(window);
+    const Goal input = finished<T>(p.pass, min(lane, kPhases - 1), for_slot ? place.window - p.pass.ring_windows : own);
+    const Goal carry = Products<T>{context, p}.carry_goal(window);
     return lane == 31 && place.phase == kProducts ? carry : input;
   }
 
-  EP_INLINE bool saved(const Window& window) const { return window.first_row + window.rows <= p.stream.saved_rows; }
-
   EP_INLINE void describe(Task& task, const Window& window, int index) const {
-    task.ring_slot = u32(task.window) % p.stream.ring;
-    if (task.phase == kProducts) return Products{p}.describe(task, window, index);
-    describe_rows(task, window, index, task.phase == kTokenGrad ? (kInterleaved ? 1 : 2) * kGateDepth : kHiddenDepth);
-    task.flags = saved(window) * HiddenGradient::kSaved;
+    task.ring_slot = u32(task.window) % p.pass.ring_windows;
+    if (task.phase == kProducts) return Products<T>{context, p}.describe(task, window, index);
+    const int stages = task.phase == kTokenGrad ? (T::kTwoMaps ? 2 : 1) * kGateStages : kHiddenStages<T>;
+    // A task whose sums nobody reads runs for its epilogue. One stage keeps its turn like any other's.
+    const int unread = task.phase == kTokenGrad ? kWithoutDx : task.phase == kHiddenGrad ? kRecalled : 0;
+    describe_rows(task, window, index, window.flags & unread ? 1 : stages);
+    task.flags = window.flags;
   }
 
   EP_INLINE const Tokens& tokens_of(int map) const {
-    return map == kTokenRing || map == kTokenDeep ? p.stream.tokens : p.grads;
+    return map == kTokenRing || map == kTokenDeep ? p.pass.tokens : p.grads;
   }
 
-  EP_INLINE void pull(RowMover& mover, const Window& window, int origin, int ring_row, int rows) const {
-    const Stream& s = p.stream;
-    if (uniform(p.needs_tokens || !saved(window))) {
-      pull_into(context, s, mover, origin, s.tokens, s.token_ring + i64(ring_row) * kHidden, rows);
+  EP_INLINE void pull(RowMover& mover, const Window& window, const PulledRow& row, int ring_row, int rows) const {
+    const Pass& pass = p.pass;
+    if (uniform(p.needs_tokens || !(window.flags & kSaved))) {
+      // A first row whose window was saved may have left no copy of its token.
+      const bool copied = p.needs_tokens || pass.summary->saved_tiles == 0;
+      pull_into(mover, row.source(pass.tokens, copied), pass.token_ring, ring_row, rows);
     }
-    pull_into(context, s, mover, origin, p.grads, p.grad_ring + i64(ring_row) * kHidden, rows);
+    pull_into(mover, row.source(p.grads), p.grad_ring, ring_row, rows);
   }
 
-  EP_INLINE Operands row_operands(const Task& task) const {
-    if (task.phase == kRecompute) return gate_up_operands(task);
-    if (task.phase == kHiddenGrad) return Operands::of(task, kDownLayout, kDown, kGradRing);
-    // Gates, then ups. Where the last box of gates reaches into the ups, the weights are zero.
-    Operands operands = Operands::of(task, kTokenLayout, kGate, kHiddenRing);
-    if (!kInterleaved) operands.last = kGateDepth - 1, operands.b_skip = kIntermediate;
+  EP_INLINE Operands<T> row_operands(const Task& task) const {
+    if (task.phase == kRecompute) return gate_up_operands<T>(task);
+    if (task.phase == kHiddenGrad) return Operands<T>::of(task, kDownLayout, kDown, kGradRing);
+    // Gates, then ups. Where the last box of gates reaches into the ups, the matrix reads as zeros.
+    Operands<T> operands = Operands<T>::of(task, kTokenLayout, kGate, kHiddenRing);
+    if (T::kTwoMaps) operands.last = kGateStages - 1, operands.b_skip = kIntermediate;
     return operands;
   }
 
-  EP_INLINE Operands operands(const Task& task) const {
-    return task.phase == kProducts ? Products{p}.operands(task) : row_operands(task);
+  EP_INLINE Operands<T> operands(const Task& task) const {
+    return task.phase == kProducts ? Products<T>{context, p}.operands(task) : row_operands(task);
   }
 
-  EP_INLINE void load(Loader& loader, const Task& task) const { loader.load(task, operands(task)); }
+  EP_INLINE void load(Loader<T>& loader, const Task& task) const { loader.load(task, operands(task)); }
 
-  EP_INLINE void run(const Multiplier& multiplier, const Task& task, int number, Group group) const {
-    if (task.phase == kProducts) return Products{p}.run(multiplier, task, number, group);
-    const HiddenGradient hidden{p, task};
-    RowWords words{group};
-    const void* word_source = task.phase == kHiddenGrad ? static_cast<const void*>(p.row_weights) : p.stream.origins;
-    if (task.phase == kHiddenGrad) hidden.prefetch(group);
+  EP_INLINE void run(const Multiplier<T>& multiplier, const Task& task, int number, Warpgroup warpgroup) const {
+    if (task.phase == kProducts) return Products<T>{context, p}.run(multiplier, task, number, warpgroup);
+    const HiddenGradient<T> hidden{p, task};
+    RowWords<T> words{warpgroup};
+    const void* word_source = task.phase == kHiddenGrad ? static_cast<const void*>(p.row_weights) : p.pass.origins;
+    if (task.phase == kHiddenGrad) hidden.prefetch(warpgroup);
     const auto bias = [&](int part, int feature) {
-      return task.phase == kRecompute ? gate_up_bias(p.stream, task, part, feature) : 0.f;
+      return task.phase == kRecompute ? gate_up_bias<T>(p.pass, task, part, feature) : 0.f;
     };
-    const Output output = multiply_rows<kPlain, kTransposedA>(
-        multiplier, task, number, group, [&] { return row_operands(task); }, bias, words, word_source);
+    const Output<T> output = multiply_rows<kPlain, kTransposedA>(
+        multiplier, task, number, warpgroup, [&] { return row_operands(task); }, [&] { return term_of(task); }, bias,
+        words, word_source);
     if (task.phase == kHiddenGrad) {
       hidden.write(output, words);
     } else if (task.phase == kTokenGrad) {
-      push_results(context, p.stream, output, task, words, task.m * kTileFeatures);
+      if (!(task.flags & kWithoutDx)) push_results(context, p.pass, output, task, words, task.m * kTileFeatures);
       if (task.m == 0) push_weight_gradients(hidden, task, words);
     } else {
-      u16* ring = p.hidden_ring + hidden.ring_row() * 2 * kIntermediate;
-      read_gate_up(group, output, task, [&](int row, int feature, bool inside, const GateUp& value) {
+      u16* ring = p.hidden_ring + hidden.ring_row() * T::kPreWidth;
+      read_gate_up<T>(warpgroup, output, task, [&](int row, int feature, bool inside, const GateUp<T>& value) {
         if (!inside) return;
 #pragma unroll
-        for (int i = 0; i < 2; ++i) store(ring + row * 2 * kIntermediate + GateUp::column(feature, i), value.piece[i]);
+        for (int i = 0; i < T::kProjections; ++i)
+          store(ring + row * T::kPreWidth + GateUp<T>::column(feature, i), value.piece[i]);
       });
     }
   }
 
+  // The gradient of `down_lora.b` needs the narrowed activations times their router weights, so that is what it
+  // narrows.
+  EP_INLINE void run_side(const Task& task, Warpgroup warpgroup) const {
+    const int number = side_task_number(p.pass, task), before = p.pass.terms[narrowed(task.phase, 0)].slices;
+    const TermName name = narrowed(task.phase, number >= before);
+    ElementRows rows = name == kIntoGateUp ? ElementRows{p.pass.token_ring, kHidden}
+                       : name == kFromDown ? ElementRows{p.grad_ring, kHidden}
+                       : name == kIntoDown ? ElementRows{p.weighted_ring, kIntermediate}
+                                           : ElementRows{p.hidden_ring, T::kPreWidth};
+    rows.first += (i64(task.ring_slot) * p.pass.window_rows + task.n) * rows.features;
+    Narrowing<T>(p.pass, task, warpgroup, p.pass.terms[name], number < before ? number : number - before).run(rows);
+  }
+
   // The last two phases only free a ring slot.
   EP_INLINE void signal(const Task& task) const {
-    int* done = counter(p.stream, task.phase, task.window);
-    if (task.phase == kProducts) Products{p}.signal_carry(task);
+    int* done = counter(p.pass, task.phase, task.window);
+    if (task.phase == kProducts) Products<T>{context, p}.signal_carry(task);
     task.phase < kTokenGrad ? count_release(done) : count_relaxed(done);
   }
 
  private:
-  EP_INLINE void push_weight_gradients(const HiddenGradient& hidden, const Task& task, const RowWords& origins) const {
+  EP_INLINE void push_weight_gradients(const HiddenGradient<T>& hidden, const Task& task,
+                                       const RowWords<T>& origins) const {
 #pragma unroll
-    for (int i = 0; i < RowWords::kEach; ++i) {
+    for (int i = 0; i < RowWords<T>::kEach; ++i) {
       if (origins.row(i) >= task.rows) continue;
       float sum = 0.f;
 #pragma unroll 16
       for (int m = 0; m < kIntermediateTiles; ++m) sum += load_float_shared_by_sms(hidden.dots(m) + origins.row(i));
-      const Origin to(origins.word[i], p.stream.rank_slots);
+      const Origin to(origins.word[i], p.pass.rank_slots);
       on_rank<float>(context, to.rank, p.scalars)[to.slot] = sum;
     }
   }
@@ -128,7 +176,7 @@ struct Backward {
 extern "C" __global__ void __launch_bounds__(kGemmThreads, 1)
     ep_backward(const __grid_constant__ Context context, const __grid_constant__ BackwardParams p,
                 const __grid_constant__ Maps maps) {
-  run_program(context, Backward{context, p}, maps);
+  run_program<T>(context, Backward{context, p}, maps);
 }
 
 }  // namespace ep

@@ -12,11 +12,13 @@ extern "C" __global__ void __launch_bounds__(kCopyThreads)
     const int origin = p.origins[row];
     if (!is_origin(context, p, origin)) continue;
     const Origin to(origin, p.rank_slots);
-    char* target = on_rank<char>(context, to.rank, p.peer_rows) + i64(to.slot) * p.row_bytes;
+    const u32 slot = to.slot - p.first_slot;
+    if (slot >= p.slot_count) continue;
+    char* target = on_rank<char>(context, to.rank, p.peer_rows) + i64(slot) * p.row_bytes;
     mover.scatter(p.rows + row * p.stride, lane_id() == 0 ? target : nullptr, p.row_bytes);
     // Always sent, so that ranks need not agree on whether rows have weights.
     if (lane_id() == 0)
-      on_rank<float>(context, to.rank, p.peer_weights)[to.slot] = p.weights.data ? load(p.weights, row) : 1.f;
+      on_rank<float>(context, to.rank, p.peer_weights)[slot] = p.weights.data ? load(p.weights, row) : 1.f;
   }
   mover.complete();
 }

@@ -53,6 +53,7 @@ extern "C" __global__ void __launch_bounds__(kFinishThreads, 1)
         if (row >= 0 && p.weights.data) weight = load(p.weights, row);
       }
     }
+    if (p.skips_empty && __all_sync(kAllLanes, row < 0)) continue;
     if (row < 0) weight = 0.f;
     if (p.gathered.data) {
       if (span == 0 && lane_id() < p.top_k) store(p.gathered, slot, weight);

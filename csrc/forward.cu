@@ -3,20 +3,28 @@
 
 namespace ep {
 
-struct Forward : ForwardRows {
-  EP_INLINE void pull(RowMover& mover, const Window&, int origin, int ring_row, int rows) const {
-    const Stream& s = p.stream;
-    pull_into(context, s, mover, origin, s.tokens, s.token_ring + i64(ring_row) * kHidden, rows);
+struct Choices : Layer, ForwardChoices<EP_ADAPTED, Defaults> {
+  static constexpr int kStages = EP_STAGES;
+  static constexpr bool kBorrows = EP_BORROWS;
+  static constexpr bool kGathers = EP_GATHERS;
+  static constexpr int kGatheredColumns = kHidden;
+};
+using T = Traits<Choices>;
+
+struct Forward : ForwardRows<T> {
+  EP_INLINE void pull(RowMover& mover, const Window&, const PulledRow& own, int ring_row, int rows) const {
+    pull_into(mover, own.source(p.pass.tokens), p.pass.token_ring, ring_row, rows);
   }
 
-  EP_INLINE void load(Loader& loader, const Task& task) const { loader.load(task, operands(task)); }
+  EP_INLINE void load(Loader<T>& loader, const Task& task) const { loader.load(task, operands(task)); }
 
-  EP_INLINE void run(const Multiplier& multiplier, const Task& task, int number, Group group) const {
-    RowWords origins{group};
+  EP_INLINE void run(const Multiplier<T>& multiplier, const Task& task, int number, Warpgroup warpgroup) const {
+    RowWords<T> origins{warpgroup};
     const auto locate = [&] { return operands(task); };
+    const auto term = [&] { return term_of(task.phase); };
     const auto own_bias = [&](int part, int feature) { return bias(task, part, feature); };
-    const Output output = multiply_rows<kGateUpLayout, kDownLayout>(multiplier, task, number, group, locate, own_bias,
-                                                                    origins, p.stream.origins);
+    const Output<T> output = multiply_rows<kGateUpLayout<T>, kDownLayout>(multiplier, task, number, warpgroup, locate,
+                                                                          term, own_bias, origins, p.pass.origins);
     write(output, task, origins, task.m * kTileFeatures);
   }
 };
@@ -24,7 +32,7 @@ struct Forward : ForwardRows {
 extern "C" __global__ void __launch_bounds__(kGemmThreads, 1)
     ep_forward(const __grid_constant__ Context context, const __grid_constant__ ForwardParams p,
                const __grid_constant__ Maps maps) {
-  run_program(context, Forward{{{context, p}}}, maps);
+  run_program<T>(context, Forward{{{context, p}}}, maps);
 }
 
 }  // namespace ep

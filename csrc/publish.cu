@@ -24,7 +24,7 @@ EP_INLINE void copy_rows(const RowCopy& copy, int tokens, int row_bytes) {
 
 extern "C" __global__ void __launch_bounds__(kRoutingThreads, 1)
     ep_publish(const __grid_constant__ Context context, const __grid_constant__ PublishParams p) {
-  run_beside_sort(context, true, [&] {
+  run_beside_previous(context, true, [&] {
     for (const RowCopy& copy : p.copies) {
       if (copy.source) copy_rows(copy, p.tokens, p.row_bytes);
     }

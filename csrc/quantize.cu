@@ -25,10 +25,7 @@ EP_INLINE void quantize_rows(const QuantizeParams& p) {
       const Fp8Scale scale(values);
       const int column = first + j * 256;
       if (column >= p.hidden) continue;
-      const auto word = [&](const float* v) {
-        return scale.quantize(v[0], v[1]) | u32(scale.quantize(v[2], v[3])) << 16;
-      };
-      *reinterpret_cast<uint2*>(row + column) = {word(values), word(values + 4)};
+      *reinterpret_cast<uint2*>(row + column) = {scale.quantize_four(values), scale.quantize_four(values + 4)};
       if (column % 128 == 0) reinterpret_cast<float*>(row + p.hidden)[column / 128] = scale.value;
     }
   }
@@ -36,7 +33,7 @@ EP_INLINE void quantize_rows(const QuantizeParams& p) {
 
 extern "C" __global__ void __launch_bounds__(kRoutingThreads, 1)
     ep_quantize(const __grid_constant__ Context context, const __grid_constant__ QuantizeParams p) {
-  run_beside_sort(context, p.in_group, [&] { quantize_rows(p); });
+  run_beside_previous(context, p.in_group, [&] { quantize_rows(p); });
 }
 
 }  // namespace ep

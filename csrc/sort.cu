@@ -37,22 +37,6 @@ extern "C" __global__ void __launch_bounds__(kRoutingThreads, 1)
   for (int e = threadIdx.x; e < keys; e += blockDim.x) p.histograms[blockIdx.x * keys + e] = counts[e];
 }
 
-// The block calls `use(i, read(i))` for every i below n, with several reads in flight in each thread.
-template <class Read, class Use>
-EP_INLINE void in_batches(int n, Read read, Use use) {
-  constexpr int kBatch = 8;
-#pragma unroll 1
-  for (int first = threadIdx.x; first < n; first += kBatch * blockDim.x) {
-    decltype(read(0)) values[kBatch];
-#pragma unroll
-    for (int j = 0; j < kBatch; ++j) values[j] = read(min(first + j * int(blockDim.x), n - 1));
-#pragma unroll
-    for (int j = 0; j < kBatch; ++j) {
-      if (first + j * blockDim.x < n) use(first + j * blockDim.x, values[j]);
-    }
-  }
-}
-
 // Counts each key's slots: in `earlier` those of the chunks before this block's, and in `others` the rest.
 // `stray` gets any id that it reads which is neither an expert nor -1.
 EP_INLINE void count_slots(const SortParams& p, int* earlier, int* others, i64& stray) {
@@ -119,7 +103,7 @@ extern "C" __global__ void __launch_bounds__(kRoutingThreads, 1)
   }
   if (blockIdx.x == 0) {
     for (int e = threadIdx.x; e <= keys; e += blockDim.x) p.starts[e] = starts[e];
-    if (threadIdx.x == 0) p.starts[keys + 1] = p.needs_dx;
+    if (threadIdx.x == 0) p.starts[keys + 1] = p.pass_flags;
   }
   __syncthreads();
 

@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any
 
 PANELS = {"forward": "Forward", "training": "Forward + backward"}
-COLOURS = {"stock eager": "#c4c9d1", "stock compiled": "#7d8694", "torch_ep": "#e4572e"}
+COLOURS = {"stock eager": "#c4c9d1", "stock compiled": "#7d8694", "SonicMoE": "#4c78a8", "torch_ep": "#e4572e"}
 WIDTH, LEFT, LONGEST_BAR, BAR = 720, 170, 420, 14
 
 
-def speed(row: dict[str, Any], who: str) -> float:
-    return row["stock compiled ms"] / row[f"{who} ms"]
+def speeds(row: dict[str, Any]) -> dict[str, float]:
+    return {who: row["stock compiled ms"] / row[f"{who} ms"] for who in COLOURS if f"{who} ms" in row}
 
 
 def text(x: float, y: float, words: str, attributes: str = "") -> str:
@@ -29,24 +29,25 @@ def bar(x: float, y: float, width: float, who: str) -> str:
 
 def draw(report: dict[str, Any]) -> str:
     panels = {title: report["sections"][name] for name, title in PANELS.items() if report["sections"].get(name)}
-    if not panels:
-        raise SystemExit(f"the report has no rows in {' or '.join(PANELS)}")
-    scale = LONGEST_BAR / max(speed(row, who) for rows in panels.values() for row in rows for who in COLOURS)
+    every_row = [row for rows in panels.values() for row in rows]
+    if not every_row or not all("stock compiled ms" in row for row in every_row):
+        raise SystemExit(f"the chart needs a run of {' or '.join(PANELS)} with stock-compiled among the contenders")
+    scale = LONGEST_BAR / max(max(speeds(row).values()) for row in every_row)
     parts = [
         text(16, 26, "Speed of one MoE layer, as a multiple of stock compiled", 'font-size="16" font-weight="bold"'),
-        text(16, 46, f"{report['gpu']}, torch {report['torch']}, bfloat16, one rank. Longer is faster."),
+        text(16, 46, f"{report['gpu']}, torch {report['torch']}, bfloat16, one rank, sustained. Longer is faster."),
     ]
-    for index, who in enumerate(COLOURS):
+    for index, who in enumerate(who for who in COLOURS if any(who in speeds(row) for row in every_row)):
         parts += [bar(LEFT + 130 * index, 62, BAR, who), text(LEFT + 130 * index + 20, 72, who)]
     y = 86
     for title, rows in panels.items():
         parts.append(text(16, y + 14, title, 'font-size="14" font-weight="bold"'))
         y += 26
         for row in rows:
-            parts.append(text(LEFT - 10, y + 1.7 * BAR, row["shape"], 'text-anchor="end"'))
-            for who in COLOURS:
-                width = scale * speed(row, who)
-                label = f"{speed(row, who):.2f} ({row[f'{who} ms']:.2f} ms)"
+            parts.append(text(LEFT - 10, y + len(speeds(row)) * BAR / 2 + 3, row["shape"], 'text-anchor="end"'))
+            for who, speed in speeds(row).items():
+                width = scale * speed
+                label = f"{speed:.2f} ({row[f'{who} ms']:#.3g} ms)"
                 parts += [bar(LEFT, y, width, who), text(LEFT + width + 6, y + 10, label, 'font-size="11"')]
                 y += BAR
             y += 10

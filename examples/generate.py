@@ -17,13 +17,17 @@ from torch.distributed.device_mesh import init_device_mesh
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import torch_ep
+import torch_ep.integrations.transformers
 
 
 def generate(args: argparse.Namespace, device: torch.device) -> list[str]:
     """The answer to each prompt, on every rank."""
     tokenizer = AutoTokenizer.from_pretrained(args.model)
+    torch_ep.integrations.transformers.register()
     model = AutoModelForCausalLM.from_pretrained(
-        args.model, dtype=torch.bfloat16 if device.type == "cuda" else torch.float32
+        args.model,
+        dtype=torch.bfloat16 if device.type == "cuda" else torch.float32,
+        experts_implementation=None if args.stock else "torch_ep",  # which keeps FP8 and MXFP4 experts as they are
     )
 
     def encode(prompt: str) -> dict[str, torch.Tensor]:
@@ -34,13 +38,9 @@ def generate(args: argparse.Namespace, device: torch.device) -> list[str]:
 
     def answer(prompt: dict[str, torch.Tensor]) -> str:
         ids = prompt["input_ids"].to(device)
-        # synced_gpus keeps a rank that has finished in the loop, so that its experts go on serving the others.
+        # A rank that finishes early stays in generate, so that its experts go on serving the others.
         tokens = model.generate(
-            ids,
-            attention_mask=torch.ones_like(ids),
-            max_new_tokens=args.max_new_tokens,
-            do_sample=False,
-            synced_gpus=not args.stock,
+            ids, attention_mask=torch.ones_like(ids), max_new_tokens=args.max_new_tokens, do_sample=False
         )
         return tokenizer.decode(tokens[0, ids.shape[1] :], skip_special_tokens=True)
 
@@ -51,14 +51,12 @@ def generate(args: argparse.Namespace, device: torch.device) -> list[str]:
 
     ranks = dist.get_world_size()
     mesh = init_device_mesh(device.type, (ranks,), mesh_dim_names=("ep",))
-    longest = max(prompt["input_ids"].shape[1] for prompt in prompts)
     answers: list[str] = []
-    with torch_ep.parallelize(model, mesh, max_tokens=longest, headroom=2, fsdp=False) as group:
+    with torch_ep.parallelize(model, mesh, headroom=2, fsdp=False):
         model.to(device)
         for turn in range(math.ceil(len(prompts) / ranks)):
             # Every rank must make the same calls, so one that has no prompt left repeats another.
             own = answer(prompts[(turn * ranks + dist.get_rank()) % len(prompts)])
-            group.check()  # no optimizer steps here, so nothing else would raise a fault
             gathered = [""] * ranks
             dist.all_gather_object(gathered, own)
             answers += gathered

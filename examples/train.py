@@ -71,8 +71,8 @@ def batch(step: int) -> Tensor:
 
 
 def training_state(model: nn.Module, optimizer: torch.optim.Optimizer, step: int) -> dict:
-    weights, moments = get_state_dict(model, optimizer)
-    return {"model": weights, "optimizer": moments, "step": step}
+    parameters, moments = get_state_dict(model, optimizer)
+    return {"model": parameters, "optimizer": moments, "step": step}
 
 
 def report(message: str) -> None:
@@ -88,7 +88,7 @@ def train(args: argparse.Namespace, device: torch.device) -> nn.Module:
     shape = args.replicate, ranks // (args.replicate * ep), ep
     mesh = init_device_mesh(device.type, shape, mesh_dim_names=("replicate", "shard", "ep"))
 
-    torch.manual_seed(0)  # every rank starts from the same weights
+    torch.manual_seed(0)
     model = Model()
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
     policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)
@@ -106,12 +106,12 @@ def train(args: argparse.Namespace, device: torch.device) -> nn.Module:
         done = state["step"]
 
     for step in range(done + 1, args.steps + 1):
-        loss = model(batch(step).to(device))
-        loss.backward()
-        norm = torch_ep.clip_grad_norm_(model.parameters(), max_norm=1.0)
         try:
+            loss = model(batch(step).to(device))
+            loss.backward()
+            norm = torch_ep.clip_grad_norm_(model.parameters(), max_norm=1.0)
             optimizer.step()
-        except torch_ep.Error as error:  # raised on every rank, before any weight moved
+        except torch_ep.Error as error:  # raised on every rank, with the step undone
             if (faults := faults + 1) > MAX_FAULTS:
                 raise
             report(f"step {step} skipped: {error}")

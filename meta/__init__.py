@@ -6,4 +6,8 @@ Schemas are saved in exported programs, so they only ever grow: a new argument g
 
 `anchor` is a tensor that always requires grad. With it every rank runs the op's backward, which is a collective, even
 if none of its own inputs needs a gradient. Only autograd looks at it.
+
+`serial` tells apart the groups that have had one name, and the workspaces that one group has had. A compiled graph
+passes it to a forward op, so that a CUDA graph is recorded anew for each, and then collects the call's counts with
+`_take_counts`. A backward op is given its forward's. 0 is whichever group has the name.
 """

@@ -14,8 +14,12 @@ MAX_EXPERTS = 8192
 MAX_TOP_K = 32
 MAX_ROWS = 2**31 - 1
 MAX_TAG = 15
+MAX_LORA_RANK = 128
+MAX_FLOAT = torch.finfo(torch.float32).max
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+IDS = (torch.int64, torch.int32)
+REAL = (Tensor, torch.nn.Parameter)  # types whose sizes are numbers, so that comparing them adds no guard
 
 
 def known(condition: Any) -> bool:
@@ -28,6 +32,8 @@ def known(condition: Any) -> bool:
 
 
 def in_range(op: str, name: str, value: int, low: int, high: int = MAX_ROWS) -> None:
+    if type(value) is int and low <= value <= high:
+        return
     if known(value < low) or known(value > high):
         raise ValueError(f"{op}: {name} must be from {low} to {high}, got {value}")
 
@@ -56,6 +62,8 @@ def beside(
 ) -> None:
     """A tensor that goes with the op's first argument, which is on `device`."""
     seen = tensor.shape
+    if type(tensor) in REAL and seen == wanted and tensor.dtype in dtypes and tensor.device == device:
+        return
     wrong = len(seen) != len(wanted)
     for difference in map(ne, seen, wanted):
         wrong = wrong or (difference is not False and known(difference))
@@ -68,7 +76,10 @@ def beside(
 
 def matrix(op: str, name: str, tensor: Tensor, legend: str) -> torch.Size:
     """The shape of an op's first argument: tokens or rows."""
-    seen = dimensions(op, name, tensor, legend, 2)
+    seen = tensor.shape
+    if type(tensor) in REAL and len(seen) == 2 and seen[1] % 8 == 0 < seen[1] and tensor.dtype in FLOATS:
+        return seen
+    dimensions(op, name, tensor, legend, 2)
     one_of(op, name, tensor, FLOATS)
     if known(seen[1] % 8 != 0) or known(seen[1] == 0):
         raise ValueError(f"{op}: {name} is {legend} = {list(seen)}, but H must be a positive multiple of 8")
@@ -77,10 +88,37 @@ def matrix(op: str, name: str, tensor: Tensor, legend: str) -> torch.Size:
 
 def routing(op: str, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> tuple[int, int, int]:
     """T, H and K."""
+    if type(x) in REAL:  # Decoding feels each of the calls below, which only a refusal needs.
+        shape, slots, dtype, device = x.shape, expert_ids.shape, x.dtype, x.device
+        if len(shape) == 2 == len(slots):
+            tokens, hidden = shape
+            top_k = slots[1]
+            if (
+                slots == expert_weights.shape == (tokens, top_k)
+                and hidden % 8 == 0 < hidden
+                and 0 < top_k <= MAX_TOP_K
+                and dtype in FLOATS
+                and expert_ids.dtype in IDS
+                and expert_weights.dtype in (torch.float32, dtype)
+                and expert_ids.device == device == expert_weights.device
+            ):
+                return tokens, hidden, top_k
     tokens, hidden = matrix(op, "x", x, "[T, H]")
     top_k = dimensions(op, "expert_ids", expert_ids, "[T, K]", 2)[1]
-    slots, device = (tokens, top_k), x.device
-    beside(op, "expert_ids", expert_ids, "[T, K]", slots, (torch.int64, torch.int32), device)
-    beside(op, "expert_weights", expert_weights, "[T, K]", slots, (torch.float32, x.dtype), device)
+    beside(op, "expert_ids", expert_ids, "[T, K]", (tokens, top_k), IDS, x.device)
+    beside(op, "expert_weights", expert_weights, "[T, K]", (tokens, top_k), (torch.float32, x.dtype), x.device)
     in_range(op, "K, the width of expert_ids,", top_k, 1, MAX_TOP_K)
     return tokens, hidden, top_k
+
+
+def handle(op: str, parts: list[Tensor], device: torch.device) -> tuple[int, int, int]:
+    """N, T and K."""
+    if len(parts) != 2 or parts[0].dim() != 1 or parts[1].dim() != 2:
+        shapes = [list(tensor.shape) for tensor in parts]
+        raise ValueError(f"{op}: handle must be what dispatch returned, [N] and [T, K], got {shapes}")
+    origins, slots = parts
+    (count,), (tokens, top_k) = origins.shape, slots.shape
+    if not (origins.dtype == slots.dtype == torch.int32 and origins.device == slots.device == device):
+        beside(op, "handle[0]", origins, "[N]", (count,), (torch.int32,), device)
+        beside(op, "handle[1]", slots, "[T, K]", (tokens, top_k), (torch.int32,), device)
+    return count, tokens, top_k

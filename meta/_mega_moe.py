@@ -1,189 +1,260 @@
 """`mega_moe` and its backward."""
 
-import math
-from operator import ne
-from typing import Any, NamedTuple
+import functools
+from itertools import zip_longest
+from operator import attrgetter, itemgetter, ne
+from typing import Annotated, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from . import _checks, _quantized
+from . import _activations, _checks, _quantized
+from ._arguments import Anchor, Plain, Role, RouterWeights, Rows, Symbolic, Table, Text
 
-# The dispatcher drops trailing arguments that have their defaults, so the commonest options come first.
-_OPTIONS = (
-    "Tensor? up=None, Tensor? gate_up_bias=None, Tensor? down_bias=None, bool interleaved=False, "
-    'str activation="swiglu", float alpha=1.0, float? limit=None, float up_offset=0.0, '
-    "Tensor? gate_up_scales=None, Tensor? up_scales=None, Tensor? down_scales=None"
+
+class Arguments(NamedTuple):
+    """P is the number of a row's pre-activations: 2I, or I without a gate. G is P, or I when `up` is given.
+
+    r is an adapter's rank.
+    """
+
+    x: Rows
+    expert_ids: Plain
+    expert_weights: RouterWeights
+    gate_up: Annotated[Tensor, Role("Tensor", "gate_up", "down", ("L", "G", "H"), "gate_up_scales")]
+    down: Annotated[Tensor, Role("Tensor", "down", "down", ("L", "H", "I"), "down_scales")]
+    group: Annotated[str | None, Role("str?")] = None
+    headroom: Symbolic = 2
+    saved_rows: Annotated[int | None, Role("SymInt?")] = None
+    anchor: Anchor = None
+    up: Annotated[Tensor | None, Role("Tensor?", "gate_up", "down", ("L", "I", "H"), "up_scales")] = None
+    gate_up_bias: Annotated[Tensor | None, Role("Tensor?", "gate_up_bias", "down", ("L", "P"))] = None
+    down_bias: Annotated[Tensor | None, Role("Tensor?", "down_bias", "down", ("L", "H"))] = None
+    interleaved: Annotated[bool, Role("bool")] = False
+    activation: Text = "swiglu"
+    alpha: Annotated[float, Role("float")] = 1.0
+    limit: Annotated[float | None, Role("float?")] = None
+    up_offset: Annotated[float, Role("float")] = 0.0
+    gate_up_scales: Annotated[Tensor | None, Role("Tensor?")] = None
+    up_scales: Annotated[Tensor | None, Role("Tensor?")] = None
+    down_scales: Annotated[Tensor | None, Role("Tensor?")] = None
+    tag: Symbolic = 0
+    serial: Symbolic = 0
+    gate_up_lora_a: Annotated[Tensor | None, Role("Tensor?", "gate_up_lora_a", "wide", ("L", "r", "H"))] = None
+    gate_up_lora_b: Annotated[Tensor | None, Role("Tensor?", "gate_up_lora_b", "wide", ("L", "P", "r"))] = None
+    gate_up_lora_scale: Annotated[float, Role("float")] = 1.0
+    down_lora_a: Annotated[Tensor | None, Role("Tensor?", "down_lora_a", "wide", ("L", "r", "I"))] = None
+    down_lora_b: Annotated[Tensor | None, Role("Tensor?", "down_lora_b", "wide", ("L", "H", "r"))] = None
+    down_lora_scale: Annotated[float, Role("float")] = 1.0
+    fp8_activations: Annotated[bool, Role("bool")] = False
+
+
+TABLE = Table(Arguments)
+MATRICES = {name: role.scales for name, role in TABLE.roles.items() if role.scales}  # each with its scales
+ADAPTERS = {name: attrgetter(f"{name}_a", f"{name}_b", f"{name}_scale") for name in ("gate_up_lora", "down_lora")}
+GRADIENTS = tuple(dict.fromkeys(role.gradient for role in TABLE.roles.values() if role.gradient))
+
+SCHEMA = f"mega_moe({TABLE.signature}) -> (Tensor y, Tensor saved)"
+# `needs` says which of GRADIENTS to return. The others are None, also those past its end.
+_RETURNS = f"({', '.join(f'Tensor? {name}' for name in GRADIENTS)})"
+_BACKWARD = f"Tensor grad, Tensor saved, bool[] needs, {TABLE.signature}"
+BACKWARD_SCHEMA = f"_mega_moe_backward({_BACKWARD}) -> {_RETURNS}"
+# A matrix's gradient is added to its float32 sum, if one is given, and not returned. `memo` is `Call.memo`.
+_INTO = "Tensor(a!)? gate_up_sum, Tensor(b!)? down_sum, Tensor(c!)? memo"
+SUMS_SCHEMA = f"_mega_moe_backward_into({_INTO}, {_BACKWARD}) -> {_RETURNS}"
+
+# `down` gives L and I, so it is the first to be blamed.
+_SHAPED = sorted(
+    (
+        (name, attrgetter(name), itemgetter(*role.shape), role.scales)
+        for name, role in TABLE.roles.items()
+        if role.shape and "r" not in role.shape
+    ),
+    key=lambda row: row[0] != "down",
 )
-SCHEMA = (
-    "mega_moe(Tensor x, Tensor expert_ids, Tensor expert_weights, Tensor gate_up, Tensor down, str? group=None, "
-    f"SymInt headroom=2, SymInt? saved_rows=None, Tensor? anchor=None, {_OPTIONS}) -> (Tensor y, Tensor saved)"
-)
-# `needs` says which of the six gradients to return. The others are None.
-BACKWARD_SCHEMA = (
-    "_mega_moe_backward(Tensor grad, Tensor saved, bool[] needs, Tensor x, Tensor expert_ids, Tensor expert_weights, "
-    f"Tensor gate_up, Tensor down, str? group, SymInt headroom, {_OPTIONS}) -> (Tensor? x, Tensor? expert_weights, "
-    "Tensor? gate_up, Tensor? down, Tensor? gate_up_bias, Tensor? down_bias)"
-)
-_LARGEST = torch.finfo(torch.float32).max  # Activations are computed in float32.
 
 
-class Options(NamedTuple):
-    """The arguments that end both schemas."""
-
-    up: Tensor | None = None  # when given, `gate_up` is only the gate
-    gate_up_bias: Tensor | None = None
-    down_bias: Tensor | None = None
-    interleaved: bool = False
-    activation: str = "swiglu"
-    alpha: float = 1.0
-    limit: float | None = None
-    up_offset: float = 0.0
-    gate_up_scales: Tensor | None = None
-    up_scales: Tensor | None = None
-    down_scales: Tensor | None = None
+class Sizes(NamedTuple):
+    tokens: int
+    hidden: int
+    top_k: int
+    experts: int  # L
+    intermediate: int
+    pre_activations: int  # per row
+    format: str  # "FP8", "MXFP4", or empty
+    lora_ranks: tuple[int, int]  # of the adapters on gate_up and on down; 0 for none
 
 
-def check_activation(op: str, activation: str, alpha: float, limit: float | None, up_offset: float) -> None:
-    if activation == "swiglu":
-        if not (-_LARGEST <= alpha <= _LARGEST and -_LARGEST <= up_offset <= _LARGEST):
-            raise ValueError(f"{op}: alpha and up_offset must be finite in float32, got {alpha} and {up_offset}")
-        if limit is not None and not (0 < limit <= _LARGEST or limit == math.inf):
-            raise ValueError(f"{op}: limit must be a positive float32 or None, got {limit}")
-    elif activation != "geglu":
-        raise ValueError(f"{op}: activation must be 'swiglu' or 'geglu', got {activation!r}")
-    elif (alpha, limit, up_offset) != (1.0, None, 0.0):
-        raise ValueError(f"{op}: 'geglu' takes no alpha, limit or up_offset, got {alpha}, {limit} and {up_offset}")
+def check(arguments: Arguments, op: str = "mega_moe") -> Sizes:
+    x, down, pair = arguments.x, arguments.down, arguments.up is not None
+    tokens, hidden, top_k = _checks.routing(op, x, arguments.expert_ids, arguments.expert_weights)
+    _activations.check(op, arguments.activation, arguments.alpha, arguments.limit, arguments.up_offset)
+    gated = _activations.KINDS[arguments.activation].gated
+    if pair or arguments.interleaved:
+        _check_layout(op, arguments, gated)
 
-
-def _check_quantized(x: Tensor, gate_up: Tensor, down: Tensor, options: Options) -> tuple[int, int]:
-    """L and I."""
-    op, hidden = "mega_moe", x.shape[1]
-    matrices = {"down": (down, options.down_scales)}
-    if options.up is not None:
-        matrices |= {"gate": (gate_up, options.gate_up_scales), "up": (options.up, options.up_scales)}
-    elif options.up_scales is None:
-        matrices["gate_up"] = gate_up, options.gate_up_scales
+    shapes: dict[str, tuple[int, ...]] = {}  # of the quantised matrices' values
+    if arguments.down_scales is None and arguments.gate_up_scales is None and arguments.up_scales is None:
+        if arguments.fp8_activations:
+            raise ValueError(f"{op}: fp8_activations=True needs quantised experts, but down is {down.dtype}")
+        kind, unit = "", 8
+        experts, _, inner = _checks.dimensions(op, "down", down, "[L, H, I]", 3)
     else:
-        raise ValueError(f"{op}: up_scales was given without up")
+        kind, unit = _describe_quantized(op, arguments, shapes), 16
+        experts, inner = shapes["down"][0], shapes["down"][-1]
+    width = 2 * inner if gated else inner
+    letters = {"L": experts, "H": hidden, "I": inner, "P": width, "G": inner if pair else width}
+    dtype, device, real = x.dtype, x.device, type(x) in _checks.REAL
+    for name, get, spell, _ in _SHAPED:
+        if (tensor := get(arguments)) is None:
+            continue
+        wanted = spell(letters)
+        if name in shapes:
+            if real and shapes[name] == wanted:
+                continue
+            if len(shapes[name]) != 3 or any(map(_checks.known, map(ne, shapes[name], wanted))):
+                shown, legend = _naming(name, pair, gated)
+                raise ValueError(
+                    f"{op}: {kind} {shown} must hold {legend} = {list(wanted)} values, got {list(shapes[name])}"
+                )
+        elif not (real and tensor.shape == wanted and tensor.dtype == dtype and tensor.device == device):
+            shown, legend = _naming(name, pair, gated)
+            _checks.beside(op, shown, tensor, legend, wanted, (dtype,), device)
 
-    kinds, shapes = {}, {}
-    for name, (data, scales) in matrices.items():
-        if data.device != x.device:
-            raise ValueError(f"{op}: {name} is on {data.device}, but the first argument is on {x.device}")
-        if scales is None:
-            kinds[name] = f"{data.dtype} without scales"
+    if _checks.known((inner % unit != 0) | (inner == 0) | (hidden % unit != 0)):
+        if kind:
+            raise ValueError(
+                f"{op}: quantised experts need H and I to be positive multiples of 16, got {hidden} and {inner}"
+            )
+        raise ValueError(f"{op}: down is [L, H, I] = {list(down.shape)}, but I must be a positive multiple of 8")
+    _checks.in_range(op, "L, the number of experts in down,", experts, 1, _checks.MAX_EXPERTS)
+    _checks.in_range(op, "T * K", tokens * top_k, 0)
+    _checks.in_range(op, "headroom", arguments.headroom, 0)
+    if arguments.saved_rows is not None:
+        _checks.in_range(op, "saved_rows", arguments.saved_rows, 0)
+    ranks = 0, 0
+    if not (
+        arguments.gate_up_lora_a is arguments.gate_up_lora_b is arguments.down_lora_a is arguments.down_lora_b is None
+    ):
+        first, second = (_check_adapter(op, name, arguments, letters, gated) for name in ADAPTERS)
+        ranks = first, second
+    return Sizes(tokens, hidden, top_k, experts, inner, width, kind, ranks)
+
+
+def _check_adapter(op: str, name: str, arguments: Arguments, letters: dict[str, int], gated: bool) -> int:
+    """Its rank, or 0 if there is none."""
+    (a, b, scale), x = ADAPTERS[name](arguments), arguments.x
+    if a is None or b is None:
+        if a is not b:
+            raise ValueError(f"{op}: {name} needs both a and b, got only {'a' if b is None else 'b'}")
+        return 0
+    rank = _checks.dimensions(op, f"{name}.a", a, _naming(f"{name}_a", False, gated)[1], 3)[1]
+    letters, dtypes = letters | {"r": rank}, (torch.float32, x.dtype)
+    for part, tensor in ("a", a), ("b", b):
+        wanted = itemgetter(*TABLE.roles[f"{name}_{part}"].shape)(letters)
+        _checks.beside(
+            op, f"{name}.{part}", tensor, _naming(f"{name}_{part}", False, gated)[1], wanted, dtypes, x.device
+        )
+    _checks.in_range(op, f"r, the rank of {name},", rank, 1, _checks.MAX_LORA_RANK)
+    if not -_checks.MAX_FLOAT <= scale <= _checks.MAX_FLOAT:
+        raise ValueError(f"{op}: {name}.scale must be finite in float32, got {scale}")
+    return rank
+
+
+def _check_layout(op: str, arguments: Arguments, gated: bool) -> None:
+    if not gated:
+        given = "interleaved=True" if arguments.interleaved else "a (gate, up) pair"
+        raise ValueError(f"{op}: {arguments.activation!r} has no gate, so gate_up must be one [L, I, H], got {given}")
+    if arguments.interleaved and arguments.up is not None:
+        raise ValueError(f"{op}: interleaved=True needs gate_up as one tensor, got a (gate, up) pair")
+
+
+@functools.cache
+def _naming(name: str, pair: bool, gated: bool = True) -> tuple[str, str]:
+    """What an error calls an argument, and its shape."""
+    width = "2I" if gated else "I"
+    letters = [{"P": width, "G": "I" if pair else width}.get(each, each) for each in TABLE.roles[name].shape]
+    return "gate" if pair and name == "gate_up" else name, f"[{', '.join(letters)}]"
+
+
+def _describe_quantized(op: str, arguments: Arguments, shapes: dict[str, tuple[int, ...]]) -> str:
+    """The matrices' one format. Fills `shapes`."""
+    kinds, device, pair = {}, arguments.x.device, arguments.up is not None
+    for name, get, _, scales_name in _SHAPED:
+        if scales_name is None:
+            continue
+        data, scales = get(arguments), getattr(arguments, scales_name)
+        shown = _naming(name, pair)[0] if pair else name
+        if data is None:
+            if scales is not None:
+                raise ValueError(f"{op}: {scales_name} was given without {name}")
+        elif data.device != device:
+            raise ValueError(f"{op}: {shown} is on {data.device}, but the first argument is on {device}")
+        elif scales is None:
+            kinds[shown] = f"{data.dtype} without scales"
         else:
-            kinds[name], shapes[name] = _quantized.describe(op, name, data, scales)
+            kinds[shown], shapes[name] = _quantized.describe(op, shown, data, scales)
     if len(set(kinds.values())) > 1:
         seen = ", ".join(f"{name} is {kind}" for name, kind in kinds.items())
         raise TypeError(f"{op}: all matrices must be quantised in one format, or none, but {seen}")
-
-    experts, inner = shapes["down"][0], shapes["down"][-1]
-    for name, shape in shapes.items():
-        legend, *wanted = {
-            "down": ("[L, H, I]", experts, hidden, inner),
-            "gate_up": ("[L, 2I, H]", experts, 2 * inner, hidden),
-        }.get(name, ("[L, I, H]", experts, inner, hidden))
-        if len(shape) != 3 or any(map(_checks.known, map(ne, shape, wanted))):
-            raise ValueError(f"{op}: {kinds[name]} {name} must hold {legend} = {wanted} values, got {list(shape)}")
-    if _checks.known(hidden % 16 != 0) or _checks.known(inner % 16 != 0) or _checks.known(inner == 0):
-        raise ValueError(
-            f"{op}: quantised experts need H and I to be positive multiples of 16, got {hidden} and {inner}"
-        )
-    return experts, inner
+    return kinds["down"]
 
 
-def check(
-    x: Tensor,
-    expert_ids: Tensor,
-    expert_weights: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
-    headroom: int,
-    saved_rows: int | None,
-    options: Options,
-) -> tuple[int, int, int, int, int]:
-    """T, H, K, L and I."""
-    op = "mega_moe"
-    up, gate_up_bias, down_bias, interleaved, activation, alpha, limit, up_offset, first, second, third = options
-    tokens, hidden, top_k = _checks.routing(op, x, expert_ids, expert_weights)
-    dtype, device = (x.dtype,), x.device
-    if interleaved and up is not None:
-        raise ValueError(f"{op}: interleaved=True needs gate_up as one tensor, got a (gate, up) pair")
-    if first is None and second is None and third is None:  # no scales
-        experts, _, inner = _checks.dimensions(op, "down", down, "[L, H, I]", 3)
-        _checks.beside(op, "down", down, "[L, H, I]", (experts, hidden, inner), dtype, device)
-        if _checks.known(inner % 8 != 0) or _checks.known(inner == 0):
-            raise ValueError(f"{op}: down is [L, H, I] = {list(down.shape)}, but I must be a positive multiple of 8")
-        if up is None:
-            _checks.beside(op, "gate_up", gate_up, "[L, 2I, H]", (experts, 2 * inner, hidden), dtype, device)
-        else:
-            _checks.beside(op, "gate", gate_up, "[L, I, H]", (experts, inner, hidden), dtype, device)
-            _checks.beside(op, "up", up, "[L, I, H]", (experts, inner, hidden), dtype, device)
-    else:
-        experts, inner = _check_quantized(x, gate_up, down, options)
-    if gate_up_bias is not None:
-        _checks.beside(op, "gate_up_bias", gate_up_bias, "[L, 2I]", (experts, 2 * inner), dtype, device)
-    if down_bias is not None:
-        _checks.beside(op, "down_bias", down_bias, "[L, H]", (experts, hidden), dtype, device)
-    _checks.in_range(op, "L, the number of experts in down,", experts, 1, _checks.MAX_EXPERTS)
-    _checks.in_range(op, "T * K", tokens * top_k, 0)
-    _checks.in_range(op, "headroom", headroom, 0)
-    if saved_rows is not None:
-        _checks.in_range(op, "saved_rows", saved_rows, 0)
-    check_activation(op, activation, alpha, limit, up_offset)
-    return tokens, hidden, top_k, experts, inner
-
-
-def fake(
-    x: Tensor,
-    expert_ids: Tensor,
-    expert_weights: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
-    group: str | None = None,
-    headroom: int = 2,
-    saved_rows: int | None = None,
-    anchor: Tensor | None = None,
-    *rest: Any,
-) -> tuple[Tensor, Tensor]:
-    options = Options(*rest)
-    tokens, hidden, _, _, inner = check(x, expert_ids, expert_weights, gate_up, down, headroom, saved_rows, options)
-    return x.new_empty(tokens, hidden), x.new_empty(rows_to_save(saved_rows, options), 2 * inner)
-
-
-def rows_to_save(saved_rows: int | None, options: Options) -> int:
+def rows_to_save(arguments: Arguments) -> int:
     """Autograd has already turned None into T * K if there are gradients. Quantised experts save nothing."""
-    return 0 if saved_rows is None or options.down_scales is not None else saved_rows
+    return 0 if arguments.saved_rows is None or arguments.down_scales is not None else arguments.saved_rows
 
 
-def _matrix_gradient(matrix: Tensor, experts: int, rows: int, columns: int) -> Tensor:
-    if matrix.stride(1) == 1:
-        return matrix.new_empty_strided((experts, rows, columns), (rows * columns, 1, rows))
-    return matrix.new_empty(experts, rows, columns)
+def saved_width(pre_activations: int, lora_ranks: tuple[int, int]) -> int:
+    """The values that a back end may keep for each saved row. A trace needs it, and knows of no back end."""
+    return pre_activations
 
 
-def fake_backward(
-    grad: Tensor,
-    saved: Tensor,
-    needs: list[bool],
-    x: Tensor,
-    expert_ids: Tensor,
-    expert_weights: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
-    group: str | None,
-    headroom: int,
-    *options: Any,
+def fake(*args: Any) -> tuple[Tensor, Tensor]:
+    arguments = Arguments(*args)
+    sizes, x = check(arguments), arguments.x
+    width = saved_width(sizes.pre_activations, sizes.lora_ranks)
+    return x.new_empty(sizes.tokens, sizes.hidden), x.new_empty(rows_to_save(arguments), width)
+
+
+def check_backward(grad: Tensor, saved: Tensor, arguments: Arguments) -> Sizes:
+    """A saved-tensor hook may have given back anything."""
+    op, x = "mega_moe backward", arguments.x
+    sizes = check(arguments, op)
+    _checks.beside(op, "grad", grad, "[T, H]", (sizes.tokens, sizes.hidden), (x.dtype,), x.device)
+    kept = rows_to_save(arguments), saved_width(sizes.pre_activations, sizes.lora_ranks)
+    _checks.beside(op, "saved", saved, "as forward left it, [rows, pre-activations]", kept, (x.dtype,), x.device)
+    return sizes
+
+
+def gradient_strides(matrix: Tensor, rows: int, columns: int) -> tuple[int, int, int]:
+    """A matrix's gradient is transposed if the matrix is."""
+    return (rows * columns, 1, rows) if matrix.stride(1) == 1 else (rows * columns, columns, 1)
+
+
+def fake_backward(grad: Tensor, saved: Tensor, needs: list[bool], *args: Any) -> tuple[Tensor | None, ...]:
+    arguments = Arguments(*args)
+    sizes = check_backward(grad, saved, arguments)
+    letters = {"L": sizes.experts, "H": sizes.hidden, "I": sizes.intermediate}
+    letters["P"] = letters["G"] = sizes.pre_activations  # A pair gets one gradient.
+
+    def gradient(name: str) -> Tensor:
+        first = next(each for each, role in TABLE.roles.items() if role.gradient == name)
+        like, role = getattr(arguments, first), TABLE.roles[first]
+        if not role.shape or "r" in role.shape:
+            return like.new_empty(like.shape)
+        shape = [letters[letter] for letter in role.shape]
+        if first in MATRICES:
+            return grad.new_empty_strided(shape, gradient_strides(like, shape[1], shape[2]))
+        return grad.new_empty(shape)
+
+    return tuple(gradient(name) if needed else None for name, needed in zip_longest(GRADIENTS, needs))
+
+
+def fake_backward_into(
+    gate_up_sum: Tensor | None, down_sum: Tensor | None, memo: Tensor | None, *rest: Any
 ) -> tuple[Tensor | None, ...]:
-    experts, hidden, inner = down.shape[0], x.shape[1], saved.shape[1] // 2
-    gradients = (
-        x.new_empty(x.shape),
-        expert_weights.new_empty(expert_weights.shape),
-        _matrix_gradient(gate_up, experts, 2 * inner, hidden) if needs[2] else None,
-        _matrix_gradient(down, experts, hidden, inner) if needs[3] else None,
-        x.new_empty(experts, 2 * inner),
-        x.new_empty(experts, hidden),
-    )
-    return tuple(gradient if needed else None for gradient, needed in zip(gradients, needs, strict=True))
+    grad, saved, needs, *args = rest
+    sums = {"gate_up": gate_up_sum, "down": down_sum}
+    returned = [needed and sums.get(name) is None for name, needed in zip(GRADIENTS, needs, strict=False)]
+    return fake_backward(grad, saved, returned, *args)

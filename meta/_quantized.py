@@ -12,7 +12,9 @@ _DATA = {
     "FP8": (torch.float8_e4m3fn, torch.uint8),
     "MXFP4": (torch.float4_e2m1fn_x2, torch.uint8, torch.int8),
 }
-_SCALES = {"FP8": (torch.float32,), "MXFP4": (torch.float8_e8m0fnu, torch.uint8)}
+_ANY_DATA = _DATA["FP8"] + _DATA["MXFP4"]
+_EXPONENTS = (torch.float8_e8m0fnu, torch.uint8)
+_SCALES = {"FP8": (torch.float32, *_EXPONENTS), "MXFP4": _EXPONENTS}
 
 
 def blocks(size: int) -> int:
@@ -20,18 +22,23 @@ def blocks(size: int) -> int:
     return (size + FP8_BLOCK - 1) // FP8_BLOCK
 
 
+def is_fp8(data: Tensor, scales: Tensor) -> bool:
+    return data.dtype == torch.float8_e4m3fn or (data.dtype == torch.uint8 and scales.dtype == torch.float32)
+
+
 def describe(op: str, name: str, data: Tensor, scales: Tensor) -> tuple[str, tuple[int, ...]]:
     """The format of rows or of a stack of matrices, and the shape of the values that they stand for."""
-    _checks.one_of(op, f"{name}.data", data, _DATA["FP8"] + _DATA["MXFP4"])
+    if data.dtype not in _ANY_DATA:
+        _checks.one_of(op, f"{name}.data", data, _ANY_DATA)
     shape = tuple(data.shape)
-    if data.dtype == torch.float8_e4m3fn or (data.dtype == torch.uint8 and scales.dtype == torch.float32):
+    if is_fp8(data, scales):
         kind = "FP8"
     else:
         kind = "MXFP4"
         if len(shape) == 4 and not _checks.known(shape[3] != MXFP4_BLOCK // 2):
             shape = (*shape[:2], shape[2] * shape[3])
     if len(shape) not in (2, 3):
-        legend = "[T, H] or [L, N, K]" if kind == "FP8" else "[T, H/2], [L, N, K/2] or [L, N, K/32, 16]"
+        legend = "[T, H] or [L, out, in]" if kind == "FP8" else "[T, H/2], [L, out, in/2] or [L, out, in/32, 16]"
         raise ValueError(f"{op}: {kind} {name}.data must be {legend}, got {list(data.shape)}")
 
     if kind == "MXFP4":
@@ -54,3 +61,11 @@ def refuse_gradient(op: str, name: str, *parts: Tensor | None) -> None:
             f"{op}: the data or scales of {name} require grad, but quantised tensors get no gradient; "
             "detach them, or call under torch.no_grad()"
         )
+
+
+# It raises unless `grad` is all zeros, and returns a zero for the graph to depend on.
+SCALES_SCHEMA = "_refuse_scale_gradient(Tensor grad) -> Tensor"
+
+
+def fake_refusal(grad: Tensor) -> Tensor:
+    return grad.new_zeros(())

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 
 gc.disable()
 
@@ -16,3 +17,4 @@ if torch.version.cuda is None:  # Inductor looks for a GPU as it is imported.
 gc.freeze()  # Collections in the ranks skip these objects, and so leave their pages shared.
 gc.enable()
 os.register_at_fork(after_in_child=torch.default_generator.seed)  # or all ranks would draw the same numbers
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell makes its background jobs ignore Ctrl-C.

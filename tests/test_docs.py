@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))]
+README, MANUAL = ROOT / "README.md", sorted(ROOT.glob("docs/*.md"))
 BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 
@@ -18,13 +18,16 @@ def run(script):
     runpy.run_path(str(script), run_name="__main__")
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
+def examples(page):
+    return "\n".join(BLOCK.findall(page.read_text()))
+
+
+# test_packaging.py runs the README's.
+@pytest.mark.parametrize("page", [page for page in MANUAL if examples(page)], ids=lambda page: page.name)
 def test_examples_run_in_order_as_one_script(page, tmp_path, forks):
     script = tmp_path / "page.py"
-    script.write_text("\n".join(BLOCK.findall(page.read_text())))
-    # A fresh interpreter takes longer than most pages, so only the README gets one.
-    context = multiprocessing.get_context("spawn" if page.name == "README.md" else forks)
-    process = context.Process(target=run, args=(script,))
+    script.write_text(examples(page))
+    process = multiprocessing.get_context(forks).Process(target=run, args=(script,))
     process.start()
     try:
         process.join(600)
@@ -33,19 +36,27 @@ def test_examples_run_in_order_as_one_script(page, tmp_path, forks):
         process.kill()
 
 
-def test_links_lead_to_files():
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", BLOCK.sub("", page.read_text()), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def test_links_lead_to_files_and_headings():
     links = [
-        page.parent / target
-        for page in PAGES
-        for target in re.findall(r"\]\(([\w./-]+)(?:#[\w-]*)?\)", BLOCK.sub("", page.read_text()))
+        (page.name, page.parent / target if target else page, anchor)
+        for page in (README, ROOT / "CHANGELOG.md", *MANUAL)
+        for target, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", BLOCK.sub("", page.read_text()))
     ]
-    assert links
-    assert [link for link in links if not link.exists()] == []
+    assert any(anchor for _, _, anchor in links)
+    assert [link for link in links if not link[1].exists()] == []
+    assert [(page, anchor) for page, target, anchor in links if anchor and anchor not in anchors(target)] == []
+
+
+def test_the_readme_leads_to_every_page():
+    assert [page.name for page in MANUAL if f"](docs/{page.name})" not in README.read_text()] == []
 
 
 def test_ci_runs_the_test_command_of_the_readme():
-    commands = [
-        line for line in (ROOT / "README.md").read_text().splitlines() if "pip install" in line and "pytest" in line
-    ]
+    commands = [line for line in README.read_text().splitlines() if "pip install" in line and "pytest" in line]
     assert len(commands) == 1
     assert commands[0] in (ROOT / ".ci" / "run").read_text()

@@ -9,49 +9,37 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.fx.experimental.sym_node import DynamicInt
 
+from torch_ep._activations import Activation, GeGLU, SwiGLU  # noqa: F401 (pickles name them here)
+from torch_ep._compat import spmd, tracing
 from torch_ep._group import ExpertGroup
-from torch_ep._quantized import Quantized, parts
+from torch_ep._lora import LoRA
+from torch_ep._quantized import Quantized, made_from, parts
+from torch_ep.backends._signature import tag_for
 from torch_ep.meta._dispatch import check_fp8
-from torch_ep.meta._mega_moe import Options, check_activation
-from torch_ep.ops import _combine, _dispatch, _dispatch_fp8, _groups, _mega_moe, _rail_barrier, _torch
+from torch_ep.ops import _combine, _counts, _dispatch, _dispatch_fp8, _mega_moe, _rail_barrier
+from torch_ep.ops._entry import closed_error
 
-# Autograd drops it before the op runs, so it can stay on the CPU. Autocast leaves float64 alone.
+# Autograd drops it before the op runs, so it can stay on the CPU.
 with torch.inference_mode(False):
     _ANCHOR = torch.empty(0, dtype=torch.float64, device="cpu", requires_grad=True)
 
-
-@dataclass(frozen=True)
-class SwiGLU:
-    """`g * sigmoid(alpha * g) * (u + up_offset)`, where `g = min(gate, limit)` and `u = clamp(up, -limit, limit)`."""
-
-    alpha: float = 1.0
-    limit: float | None = None
-    up_offset: float = 0.0
-    _plain = False
-
-    def __post_init__(self) -> None:
-        limit = 1.0 if self.limit is None else self.limit
-        for name, value in ("alpha", self.alpha), ("limit", limit), ("up_offset", self.up_offset):
-            if isinstance(value, bool) or not isinstance(value, (float, torch.SymFloat, Real)):
-                raise TypeError(f"SwiGLU: {name} must be of type float, got {type(value).__name__}")
-        check_activation("SwiGLU", "swiglu", self.alpha, self.limit, self.up_offset)
-        # With `dynamic=True`, reading a float makes torch 2.11 trace the whole graph twice. Reading a bool does not.
-        object.__setattr__(self, "_plain", self.alpha == 1 and self.limit is None and self.up_offset == 0)
-
-    def _settings(self) -> tuple[Any, ...]:
-        numbers = [self.alpha, self.limit, self.up_offset]
-        if torch.compiler.is_dynamo_compiling():
-            from torch.fx.experimental.symbolic_shapes import guard_scalar
-
-            # Torch 2.11 crashes on a symbolic float that two checkpoints share, and the op needs numbers anyway.
-            numbers = [None if number is None else guard_scalar(number) for number in numbers]
-        return "swiglu", *numbers
+_LEAST_TAG, _MOST_TAG = -(2**63), 2**63 - 1
 
 
 @dataclass(frozen=True)
-class GeGLU:
-    """`gelu(gate, approximate="tanh") * up`."""
+class LayerTag:
+    """A tag for a module to hold. Dynamo would compile a graph for each value of a plain int."""
+
+    number: int
+    dynamic: int  # the same, which Dynamo makes an input of the graph. A strict export cannot take that
+
+
+def layer_tag(name: str) -> LayerTag:
+    number = tag_for(name)
+    return LayerTag(number, DynamicInt(number))
 
 
 class Routed(NamedTuple):
@@ -73,6 +61,7 @@ def dispatch(
     capacity: int | None = None,
     align: int = 1,
     headroom: int = 2,
+    tag: int | LayerTag = 0,
 ) -> Routed:
     """Sends each token to the ranks that own its experts.
 
@@ -84,32 +73,55 @@ def dispatch(
         capacity: N, the number of rows to return. None makes it exact, for one host sync.
         align: Each expert's rows are padded to a multiple of this.
         headroom: SMs to leave free. It never changes the result.
+        tag: Any int64 that says which layer this is. Ranks whose tags differ get an `OutOfStepError`.
     """
-    _require("dispatch", Tensor, expert_ids=expert_ids, expert_weights=expert_weights)
-    fp8 = None
+    if not (isinstance(expert_ids, Tensor) and isinstance(expert_weights, Tensor)):
+        _require("dispatch", Tensor, expert_ids=expert_ids, expert_weights=expert_weights)
     if isinstance(x, Quantized):
-        fp8 = parts("dispatch", "x", x)
-        x = check_fp8(*fp8, expert_weights)
-    elif not isinstance(x, Tensor):
-        raise TypeError(f"dispatch: x must be of type Tensor or Quantized, got {type(x).__name__}")
-    _require_open("dispatch", group)
-    _require_integers("dispatch", capacity=0 if capacity is None else capacity, align=align, headroom=headroom)
-    arguments = x, expert_ids, expert_weights, group.name, group._config.local_experts
-    if capacity is None:
-        if x.is_meta:
-            raise ValueError("dispatch: capacity must be an integer on the meta device, which has no ids to count")
-        capacity = _dispatch.count(*arguments, headroom, align).item()
-    settings = capacity, headroom, align, _anchor(group)
-    if fp8 is None:
-        rows, weights, counts, offsets, *handle = _dispatch.dispatch(*arguments, *settings)
+        source = x.source
+        data, scales = parts("dispatch", "x", x)
+        like = check_fp8(data, scales, expert_weights, source)
+    elif isinstance(x, Tensor):
+        like = x
     else:
-        scales, data, weights, counts, offsets, *handle = _dispatch_fp8.dispatch_fp8(*fp8, *arguments[1:], *settings)
-        rows = Quantized(data.view(torch.float8_e4m3fn), scales)
-    return Routed(rows, weights, counts, offsets, tuple(handle))
+        raise TypeError(f"dispatch: x must be of type Tensor or Quantized, got {type(x).__name__}")
+    anchor, serial = _join("dispatch", group)
+    if type(capacity) is not int or type(align) is not int or type(headroom) is not int:
+        _require_integers("dispatch", capacity=0 if capacity is None else capacity, align=align, headroom=headroom)
+    tag = _tag_number("dispatch", tag)
+    routing = expert_ids, expert_weights, group.name, group._config.local_experts
+    if capacity is None:
+        if like.is_meta:
+            raise ValueError("dispatch: capacity must be an integer on the meta device, which has no ids to count")
+        capacity = _dispatch.count(like, *routing, headroom, align, tag).item()
+    settings = capacity, headroom, align, anchor
+    if isinstance(x, Quantized):
+        if not torch.is_grad_enabled() or (anchor is None and source is not None and not source.requires_grad):
+            source = None
+        elif anchor is not None and source is None:
+            source = like  # A peer's tokens may need this rank's rows' gradients.
+        scales, data, weights, counts, offsets, origins, slots, rows_source = _dispatch_fp8.dispatch_quantized(
+            data, scales, *routing, *settings, source, tag, 0 if serial is None else serial
+        )
+        data = data.view(torch.float8_e4m3fn)
+        rows = Quantized(data, scales) if source is None else made_from(data, scales, rows_source, source.requires_grad)
+    else:
+        rows, weights, counts, offsets, origins, slots = _dispatch.dispatch(
+            x, *routing, *settings, tag, 0 if serial is None else serial
+        )
+    if serial is not None:
+        _add_counts(group, expert_ids)
+    return Routed(rows, weights, counts, offsets, (origins, slots))
 
 
 def combine(
-    rows: Tensor, handle: tuple[Tensor, ...], group: ExpertGroup, *, weights: Tensor | None = None, headroom: int = 2
+    rows: Tensor,
+    handle: tuple[Tensor, ...],
+    group: ExpertGroup,
+    *,
+    weights: Tensor | None = None,
+    headroom: int = 2,
+    tag: int | LayerTag = 0,
 ) -> Tensor:
     """Sends rows back, and returns each token's sum of its rows: [T, H].
 
@@ -119,13 +131,17 @@ def combine(
         group: Every rank of it must make this call.
         weights: [N] factors for the rows, such as `routed.weights`; float32 or the rows' dtype.
         headroom: SMs to leave free. It never changes the result.
+        tag: Any int64 that says which layer this is. Ranks whose tags differ get an `OutOfStepError`.
     """
-    _require("combine", Tensor, rows=rows, weights=rows if weights is None else weights)
+    if not (isinstance(rows, Tensor) and (weights is None or isinstance(weights, Tensor))):
+        _require("combine", Tensor, rows=rows, weights=rows if weights is None else weights)
     if isinstance(handle, Routed) or not (isinstance(handle, (tuple, list)) and all(map(torch.is_tensor, handle))):
         raise TypeError(f"combine: handle must be routed.handle, a tuple of tensors, got {type(handle).__name__}")
-    _require_open("combine", group)
-    _require_integers("combine", headroom=headroom)
-    return _combine.combine(rows, handle, group.name, headroom, weights, _anchor(group))
+    anchor, serial = _join("combine", group)
+    if type(headroom) is not int:
+        _require_integers("combine", headroom=headroom)
+    tag = _tag_number("combine", tag)
+    return _combine.combine(rows, handle, group.name, headroom, weights, anchor, tag, 0 if serial is None else serial)
 
 
 def mega_moe(
@@ -136,32 +152,42 @@ def mega_moe(
     down: Tensor | Quantized,
     group: ExpertGroup | None = None,
     *,
-    activation: SwiGLU | GeGLU = SwiGLU(),
+    activation: Activation = SwiGLU(),  # noqa: B008 (it is frozen)
     interleaved: bool = False,
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
+    gate_up_lora: LoRA | None = None,
+    down_lora: LoRA | None = None,
+    fp8_activations: bool = False,
     saved_rows: int | None = None,
     headroom: int = 2,
+    tag: int | LayerTag = 0,
 ) -> Tensor:
-    """Dispatch, the experts and combine as one op. Returns [T, H].
+    """Dispatch, the experts and combine as one op. Returns a tensor like x.
 
     `y[t] = sum_k w[t, k] * (down[e] @ act(gate_up[e] @ x[t] + gate_up_bias[e]) + down_bias[e])`, `e = ids[t, k]`.
 
     Args:
-        x: [T, H] tokens.
-        expert_ids: [T, K] global expert ids, int32 or int64. -1 means no expert.
-        expert_weights: [T, K] router weights, float32 or x's dtype.
-        gate_up: [L, 2I, H] with the gate's rows first, or a pair `(gate, up)` of [L, I, H].
+        x: [T, H] tokens, or [..., H] with any leading sizes.
+        expert_ids: [T, K] or [..., K] global expert ids, int32 or int64. -1 means no expert.
+        expert_weights: [T, K] or [..., K] router weights, float32 or x's dtype.
+        gate_up: [L, 2I, H] with the gate's rows first, or a pair `(gate, up)` of [L, I, H]. [L, I, H] with no gate.
         down: [L, H, I]. Like `gate_up`, it may be a transposed view. All matrices may be `Quantized`, in one format.
         group: Every rank of it must make this call. None is one rank that owns every expert.
-        activation: `SwiGLU(...)` or `GeGLU()`.
+        activation: `SwiGLU(...)`, `GeGLU()` or `ReLU2()`.
         interleaved: Whether the rows of `gate_up` alternate between gate and up.
-        gate_up_bias: [L, 2I], ordered like the rows of `gate_up`.
+        gate_up_bias: [L, 2I], ordered like the rows of `gate_up`. [L, I] with no gate.
         down_bias: [L, H].
+        gate_up_lora: An adapter on `gate_up`: `a` is [L, r, H], and `b` is [L, 2I, r], ordered like the bias.
+        down_lora: An adapter on `down`: `a` is [L, r, I], and `b` is [L, H, r].
+        fp8_activations: Whether MXFP4 experts round x and the activations to FP8, as FP8 experts always do.
         saved_rows: How many received rows keep their pre-activations for backward, which recomputes the rest.
             The default is T * K. It never changes the result. Quantised experts keep none.
         headroom: SMs to leave free. It never changes the result.
+        tag: Any int64 that says which layer this is. Ranks whose tags differ get an `OutOfStepError`.
     """
+    if spmd.checking():
+        return spmd.token_by_token(mega_moe, **locals())
     up: Any = None
     gate_up_scales = up_scales = down_scales = None
     if isinstance(gate_up, (tuple, list)):
@@ -176,37 +202,82 @@ def mega_moe(
             gate_up, gate_up_scales = parts("mega_moe", "gate_up", gate_up)
     if isinstance(down, Quantized):
         down, down_scales = parts("mega_moe", "down", down)
-    _require("mega_moe", Tensor, x=x, expert_ids=expert_ids, expert_weights=expert_weights, gate_up=gate_up, down=down)
-    if type(headroom) is not int or type(interleaved) is not bool:  # Decoding feels even these two calls.
+    # Decoding feels each call, so the ones that only word a refusal are behind a test.
+    if not (
+        isinstance(x, Tensor)
+        and isinstance(expert_ids, Tensor)
+        and isinstance(expert_weights, Tensor)
+        and isinstance(gate_up, Tensor)
+        and isinstance(down, Tensor)
+    ):
+        _require("mega_moe", Tensor, x=x, expert_ids=expert_ids, expert_weights=expert_weights)
+        _require("mega_moe", Tensor, gate_up=gate_up, down=down)
+    if type(headroom) is not int or type(interleaved) is not bool or type(fp8_activations) is not bool:
         _require_integers("mega_moe", headroom=headroom)
-        _require("mega_moe", bool, interleaved=interleaved)
+        _require("mega_moe", bool, interleaved=interleaved, fp8_activations=fp8_activations)
     if gate_up_bias is not None:
         _require("mega_moe", Tensor, gate_up_bias=gate_up_bias)
     if down_bias is not None:
         _require("mega_moe", Tensor, down_bias=down_bias)
-    name, anchor = None, None
+    if not isinstance(activation, Activation):
+        raise TypeError(f"mega_moe: activation must be torch_ep.SwiGLU(...), GeGLU() or ReLU2(), got {activation!r}")
+    tag = _tag_number("mega_moe", tag)
+    name = anchor = serial = shape = None
     if group is not None:
-        _require_open("mega_moe", group)
-        name, anchor = group.name, _anchor(group)
+        anchor, serial = _join("mega_moe", group)
+        name = group.name
+    if x.dim() != 2 and x.dim() != 0:
+        shape = x.shape
+        expert_ids, expert_weights = _flat("expert_ids", expert_ids, x), _flat("expert_weights", expert_weights, x)
+        x = _flat("x", x, x)
     if saved_rows is not None:
         _require_integers("mega_moe", saved_rows=saved_rows)
         if not torch.is_grad_enabled():
             saved_rows = torch.sym_min(saved_rows, 0)  # nothing is kept, and a negative one is still refused
         elif not torch.compiler.is_compiling():  # In a graph, the bound would bring guards.
             saved_rows = torch.sym_min(saved_rows, expert_ids.numel() if group is None else group._most_rows)
-    if isinstance(activation, SwiGLU):
-        settings = () if activation._plain else activation._settings()
-    elif isinstance(activation, GeGLU):
-        settings = ("geglu",)
-    else:
-        raise TypeError(f"mega_moe: activation must be torch_ep.SwiGLU(...) or torch_ep.GeGLU(), got {activation!r}")
-    options: tuple[Any, ...] = up, gate_up_bias, down_bias, interleaved, *settings
-    if gate_up_scales is not None or up_scales is not None or down_scales is not None:
-        options = *Options(*options)[:-3], gate_up_scales, up_scales, down_scales
+    alpha, limit, up_offset = activation._settings()
+    rest: tuple[Any, ...] = ()
+    if gate_up_lora is not None or down_lora is not None or fp8_activations:
+        rest = *_adapter("gate_up_lora", gate_up_lora), *_adapter("down_lora", down_lora), fp8_activations
     y, _ = _mega_moe.mega_moe(
-        x, expert_ids, expert_weights, gate_up, down, name, headroom, saved_rows, anchor, *options
+        *(x, expert_ids, expert_weights, gate_up, down, name, headroom, saved_rows, anchor),
+        *(up, gate_up_bias, down_bias, interleaved, activation._name, alpha, limit, up_offset),
+        *(gate_up_scales, up_scales, down_scales, tag, 0 if serial is None else serial),
+        *rest,
     )
-    return y
+    if group is not None and serial is not None:
+        _add_counts(group, expert_ids)
+    return y if shape is None else y.view(shape)
+
+
+def _adapter(name: str, adapter: LoRA | None) -> tuple[Tensor | None, Tensor | None, float]:
+    if adapter is None:
+        return None, None, 1.0
+    if not isinstance(adapter, LoRA):
+        raise TypeError(f"mega_moe: {name} must be a torch_ep.LoRA(a, b, scale), got {type(adapter).__name__}")
+    a, b, scale = adapter
+    if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
+        _require("mega_moe", Tensor, **{f"{name}.a": a, f"{name}.b": b})
+    if isinstance(scale, bool) or not isinstance(scale, (float, int, torch.SymFloat, torch.SymInt, Real)):
+        raise TypeError(f"mega_moe: {name}.scale must be of type float, got {type(scale).__name__}")
+    if is_dynamo_compiling():
+        from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+        scale = guard_scalar(scale)  # The op needs a number.
+    return a, b, float(scale)
+
+
+def _flat(name: str, tensor: Tensor, x: Tensor) -> Tensor:
+    """One row for each token of x. Routers often have flattened theirs already."""
+    if tensor.dim() == 2:
+        return tensor
+    if tensor.dim() != x.dim() or tensor.shape[:-1] != x.shape[:-1]:
+        raise ValueError(
+            f"mega_moe: {name} must be [T, K], or have the leading sizes of x, {list(x.shape[:-1])}, "
+            f"got {list(tensor.shape)}"
+        )
+    return tensor[None] if tensor.dim() == 1 else tensor.flatten(0, -2)
 
 
 def rail_barrier(group: ExpertGroup, *, tag: int = 0) -> None:
@@ -216,16 +287,43 @@ def rail_barrier(group: ExpertGroup, *, tag: int = 0) -> None:
         group: With one domain, a rank has no peer on its rail.
         tag: 0 to 15. Each tag counts its own rounds.
     """
-    _require_open("rail_barrier", group)
+    _, serial = _join("rail_barrier", group)
     _require_integers("rail_barrier", tag=tag)
-    _rail_barrier.rail_barrier(torch.empty(0, dtype=torch.bfloat16, device=group._device), group.name, tag)
+    like = torch.empty(0, dtype=torch.bfloat16, device=group._device)
+    _rail_barrier.rail_barrier(like, group.name, tag, 0 if serial is None else serial)
 
 
-def _anchor(group: ExpertGroup) -> Tensor | None:
-    """A peer's backward may need this rank's, whatever this rank needs. An exported program holds no such state."""
-    if group.world_size > 1 and torch.is_grad_enabled() and not _torch.is_exporting():
-        return _ANCHOR
-    return None
+def _join(op: str, group: ExpertGroup) -> tuple[Tensor | None, int | None]:
+    """An op's anchor, and its serial if Dynamo is compiling it. An exported program holds no such state.
+
+    A peer's backward may need this rank's, whatever this rank needs: hence the anchor.
+    """
+    if not isinstance(group, ExpertGroup):
+        _require(op, ExpertGroup, group=group)
+    if group._lifetime.closed:  # The op gets only the name, which a later group may have taken.
+        raise closed_error(group.name)
+    anchored, compiled = group.world_size > 1 and torch.is_grad_enabled(), is_dynamo_compiling()
+    if (anchored or compiled) and tracing.is_exporting():
+        return None, None
+    return _ANCHOR if anchored else None, group._serial if compiled else None
+
+
+def _add_counts(group: ExpertGroup, like: Tensor) -> None:
+    share = group._config.local_experts
+    if not like.is_meta:
+        counts = _counts.take_counts(like, group.name, share)
+        group.expert_load.add_(counts[:share])
+        group.computed_rows.add_(counts[share])
+
+
+def _tag_number(op: str, tag: int | LayerTag) -> int:
+    if isinstance(tag, LayerTag):
+        return tag.dynamic if is_dynamo_compiling() and not tracing.is_exporting() else tag.number
+    if type(tag) is not int:
+        _require_integers(op, tag=tag)
+    elif not is_dynamo_compiling() and not _LEAST_TAG <= tag <= _MOST_TAG:
+        raise ValueError(f"{op}: tag must fit an int64, got {tag}")
+    return tag
 
 
 def _require(op: str, kind: type, **arguments: Any) -> None:
@@ -233,14 +331,6 @@ def _require(op: str, kind: type, **arguments: Any) -> None:
     for name, value in arguments.items():
         if not isinstance(value, kind):
             raise TypeError(f"{op}: {name} must be of type {kind.__name__}, got {type(value).__name__}")
-
-
-def _require_open(op: str, group: ExpertGroup) -> None:
-    """The op gets only the name, which a later group may have taken."""
-    if not isinstance(group, ExpertGroup):
-        _require(op, ExpertGroup, group=group)
-    if group._lifetime.closed:
-        raise _groups.closed_error(group.name)
 
 
 def _require_integers(op: str, **arguments: Any) -> None:

@@ -1,25 +1,37 @@
 """The ranks that share a model's experts."""
 
-import itertools
-import socket
-import uuid
-from typing import Any, NoReturn
+import gc
+import logging
+from typing import Any, NoReturn, Protocol
 
 import torch
 import torch.distributed as dist
+from torch.fx.experimental.sym_node import DynamicInt
 
-from torch_ep import _members, _settings
-from torch_ep.backends import collective, cuda, rails
-from torch_ep.backends._faults import Fault
+from torch_ep import _connect, _members, _settings
+from torch_ep._compat import optimizers, tracing
+from torch_ep.backends import cuda
+from torch_ep.backends._faults import Error, Fault
 from torch_ep.ops import _groups
+from torch_ep.ops._entry import Entry, closed_error
 
+_log = logging.getLogger("torch_ep")
 _DEFAULT_TIMEOUT = 300.0
+
+
+class Guard(Protocol):
+    """Stands for a whole mesh, of which the group is a part. It takes over the group's `check` and `reset`."""
+
+    def check(self) -> None: ...
+
+    def reset(self) -> None: ...
 
 
 class ExpertGroup:
     """The ranks that share a model's experts, and the workspace of their ops. One group serves every layer.
 
     Making one is collective: every rank of `process_group` passes the same settings, or all raise `ValueError`.
+    A group that nothing refers to any more is closed when it is collected.
 
     Args:
         process_group: None is the default group, or this process alone if there is none.
@@ -27,16 +39,21 @@ class ExpertGroup:
         top_k: expert slots per token.
         hidden: elements per token, a multiple of 8.
         max_tokens: the most tokens that one rank passes in one call.
+        intermediate: the experts' largest I. With it, ranks even out their work by borrowing each other's experts.
+        spare_experts: how many experts a rank has room to borrow in one call. 0 turns borrowing off.
         device: by default the current CUDA device, else the CPU.
-        ranks_per_domain: how many consecutive ranks can map each other's memory. By default, the ranks of one host.
+        ranks_per_domain: how many consecutive ranks can map each other's memory. By default it is found out; on the
+            CPU it is the ranks of one host.
         backend: "cuda", "collective", or "auto" for the fastest that applies.
-        timeout: seconds that an op waits for a peer, which may be compiling.
+        timeout: seconds that an op, `check` or `reset` waits for a peer, which may be compiling. Making the group
+            waits this long, or as long as the process group's timeout if that is longer.
         on_fault: with "raise", every op after a fault raises. With "defer" they return NaN, and only `check` raises.
         name: what the ops receive. By default the first of "ep0", "ep1", ... that is free on all ranks.
 
     Attributes:
         name, rank, world_size: `rank` counts within the group.
-        expert_load: [local experts] int64, the rows that `dispatch` and `mega_moe` have received. It may be zeroed.
+        expert_load: [local experts] int64, the rows that chose each expert, wherever they ran. It may be zeroed.
+        computed_rows: an int64 scalar, the rows that this rank has computed, borrowed ones included. Likewise.
     """
 
     def __init__(
@@ -47,6 +64,8 @@ class ExpertGroup:
         top_k: int,
         hidden: int,
         max_tokens: int,
+        intermediate: int | None = None,
+        spare_experts: int = 2,
         device: torch.device | str | int | None = None,
         ranks_per_domain: int | None = None,
         backend: str = "auto",
@@ -54,57 +73,58 @@ class ExpertGroup:
         on_fault: str = "raise",
         name: str | None = None,
     ) -> None:
-        members = _members.members_of(process_group)
-        ranks = members.global_ranks
-        scope = _groups.current.scope
-
-        # Compare first and validate afterwards, so that no rank raises alone and leaves the others waiting.
-        device = _resolve(device, members)
-        sizes = {"num_experts": num_experts, "top_k": top_k, "hidden": hidden, "max_tokens": max_tokens}
-        mine: dict[str, Any] = {**sizes, "device": device.type, "ranks_per_domain": ranks_per_domain}
-        mine |= {"backend": backend, "timeout": timeout, "on_fault": on_fault, "name": name}
-        shown = {key: repr(value) for key, value in mine.items()}
-        shown["timeout"] = shown["timeout"].removesuffix(".0")  # It may be an int or a float.
-        gathered = members.gather((shown, socket.gethostname(), set(scope.named), uuid.uuid4().hex))
-        settings, hosts, names, keys = zip(*gathered, strict=True)
-        _settings.check_agreement(settings, ranks)
-        _settings.check_choice("backend", backend, "auto", "cuda", "collective")
-        _settings.check_choice("on_fault", on_fault, "raise", "defer")
-        if ranks_per_domain is None:
-            ranks_per_domain = _settings.detect_domains(hosts, ranks)
-        config = _settings.make_config(len(ranks), ranks_per_domain, timeout=timeout, **sizes)
-
-        self.name = _choose_name(name, set().union(*names))
-        self.rank = members.rank
-        self.world_size = config.world_size
-        with torch.inference_mode(False):
-            self.expert_load = torch.zeros(config.local_experts, dtype=torch.int64, device=device)
-        self._config = config
-        self._most_rows = config.world_size * max_tokens * top_k  # that one rank can receive
-        self._device = device
-        self._scope = scope
-
-        kernels = reason = None
-        has_rails = ranks_per_domain < self.world_size
-        if backend != "collective" and device.type == "cuda":
-            reason = next(filter(None, members.gather(cuda.unavailable(config, device))), None)
-            if reason is None and has_rails:
-                peers = collective.connect(config, members, members.network(), f"{keys[0]}/rails")
-                kernels = rails.around_kernels(
-                    config, members.in_domains(ranks_per_domain), device, peers, self.expert_load
-                )
-            elif reason is None:
-                kernels = cuda.create(config, members, device, self.expert_load)
-        if backend == "cuda" and kernels is None:
-            reason = reason or f"the device is {device}"
-            raise ValueError(f'backend="cuda" was asked for, but the kernels cannot serve: {reason}')
-        peers = collective.connect(config, members, members.network(), keys[0])
-        serve = rails.around_collectives if has_rails else collective.Collective
-        fallback = serve(config, self.rank, peers, self.expert_load)
-        scope.named[self.name] = _groups.Entry(
-            self.name, config, device, kernels, fallback, reason, backend == "cuda", on_fault == "defer"
+        members, scope = _members.members_of(process_group), _groups.current.scope
+        request = _connect.Request(
+            num_experts=num_experts,
+            top_k=top_k,
+            hidden=hidden,
+            max_tokens=max_tokens,
+            intermediate=intermediate,
+            spare_experts=spare_experts,
+            device=device,
+            ranks_per_domain=ranks_per_domain,
+            backend=backend,
+            timeout=timeout,
+            on_fault=on_fault,
+            name=name,
         )
-        self._lifetime = scope.named[self.name].lifetime
+        if isinstance(name, str) and name in scope.named:
+            gc.collect()  # Its holder may be garbage.
+        with torch.inference_mode(False):
+            made = _connect.connect(members, request, set(scope.named))
+            entry = Entry(made.name, made.device, members, kernels_only=backend == "cuda", defer=on_fault == "defer")
+            self._serve(entry, made)
+        assert entry.counters is not None
+        self.name = made.name
+        self.rank = members.rank
+        self.world_size = made.config.world_size
+        self.expert_load, self.computed_rows = entry.counters
+        for counter in entry.counters:
+            tracing.mark_static_address(counter)
+        self._request = request._replace(device=made.device, ranks_per_domain=made.config.ranks_per_domain)
+        self._members = members
+        self._device = made.device
+        self._scope = scope
+        self._guard: Guard | None = None
+        self._lifetime = entry.lifetime
+        self._held = scope.named[self.name] = entry
+
+    def _serve(self, entry: Entry, made: _connect.Connection) -> None:
+        config = self._config = made.config
+        entry.serve(config, made.kernels, made.collective, made.why_no_kernels)
+        self._most_rows = config.world_size * config.max_tokens * config.top_k  # that one rank can receive
+        self._serial = DynamicInt(entry.serial)  # which recompiles nothing when it changes
+
+    def _grow(self, max_tokens: int) -> None:
+        """Collective. Moves to a workspace for `max_tokens`, if that is more. A pending fault stays, and stops it."""
+        entry = self._entry()
+        if max_tokens <= self._config.max_tokens:
+            return
+        with entry.turn, torch.inference_mode(False):
+            if any(self._members.agree(entry.settled_fault() is not None, "growing the group")):
+                return
+            request = self._request._replace(max_tokens=max_tokens, name=self.name)
+            self._serve(entry, _connect.connect(self._members, request, ()))
 
     @property
     def local_experts(self) -> range:
@@ -115,23 +135,46 @@ class ExpertGroup:
 
     def check(self) -> None:
         """Waits for the queued ops, then raises the first fault, if there was one."""
-        fault = self._entry().settled_fault()
-        if fault is not None:
-            raise fault.error()
+        entry = self._entry()
+        try:
+            if self._guard is not None:
+                self._guard.check()
+            elif (fault := entry.settled_fault()) is not None:
+                raise fault.error()
+        except Error:
+            self._lifetime.raised = True
+            raise
 
     def reset(self) -> None:
-        """Makes the group usable after a fault. Every rank must be alive, and call it."""
-        self._entry().reset()
+        """Makes the group usable after a fault, and drops the gradients that it spoiled.
+
+        Every rank must be alive, and call it.
+        """
+        entry = self._entry()
+        if self._guard is not None:
+            self._guard.reset()
+            return
+        failed = self._lifetime.raised or entry.fault() is not None
+        entry.reset()
+        if failed:
+            optimizers.drop_gradients_with_nan()
 
     def close(self) -> None:
         """Frees the workspace and the name. It waits for no peer, and is safe to repeat or to skip."""
-        if not self._lifetime.closed:
-            self._scope.named.pop(self.name).close()
+        if (fault := self._close()) is not None:
+            _log.error("group %r was closed with a fault that was never raised: %s", self.name, fault.error())
 
-    def _entry(self) -> _groups.Entry:
+    def _close(self) -> Fault | None:
+        """Returns a fault that has not been raised."""
         if self._lifetime.closed:
-            raise _groups.closed_error(self.name)
-        return self._scope.named[self.name]
+            return None
+        self._scope.named.pop(self.name).close()
+        return None if self._lifetime.raised else self._lifetime.last_fault
+
+    def _entry(self) -> Entry:
+        if self._lifetime.closed:
+            raise closed_error(self.name)
+        return self._held
 
     def _pending_fault(self) -> Fault | None:
         """What `check` would raise, or would have raised just before `close`."""
@@ -145,8 +188,13 @@ class ExpertGroup:
     def __enter__(self) -> "ExpertGroup":
         return self
 
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()
+    def __exit__(self, in_flight: type[BaseException] | None, *_: object) -> None:
+        """Raises this rank's fault, if nothing has. It asks no guard, since that would wait for peers."""
+        if in_flight is not None:
+            self.close()
+        elif (fault := self._close()) is not None:
+            self._lifetime.raised = True
+            raise fault.error()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ExpertGroup":
         """A copy of a model runs on the same ranks."""
@@ -166,7 +214,15 @@ class ExpertGroup:
 
 
 def workspace_bytes(
-    *, world_size: int, num_experts: int, top_k: int, hidden: int, max_tokens: int, ranks_per_domain: int | None = None
+    *,
+    world_size: int,
+    num_experts: int,
+    top_k: int,
+    hidden: int,
+    max_tokens: int,
+    ranks_per_domain: int | None = None,
+    intermediate: int | None = None,
+    spare_experts: int = 2,
 ) -> int:
     """The device memory that each rank of such a group holds for the kernels. Needs no GPU.
 
@@ -174,30 +230,14 @@ def workspace_bytes(
     """
     ranks_per_domain = world_size if ranks_per_domain is None else ranks_per_domain
     config = _settings.make_config(
-        world_size, ranks_per_domain, num_experts, top_k, hidden, max_tokens, _DEFAULT_TIMEOUT
+        world_size,
+        ranks_per_domain,
+        num_experts,
+        top_k,
+        hidden,
+        max_tokens,
+        _DEFAULT_TIMEOUT,
+        intermediate,
+        spare_experts,
     )
-    return (rails if ranks_per_domain < world_size else cuda).workspace_bytes(config)
-
-
-def _resolve(device: torch.device | str | int | None, members: _members.Alone) -> torch.device:
-    """Collective. The device as a tensor reports it: "cuda" with its index, "cpu" without."""
-    if device is None:
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-    problem = None
-    try:
-        resolved = torch.empty(0, device=device).device
-    except Exception as error:  # The class depends on the device and on torch's build.
-        problem = f"rank {members.global_ranks[members.rank]} cannot use device={device!r}: {error}"
-    if first := next(filter(None, members.gather(problem)), None):
-        raise ValueError(first)
-    return resolved
-
-
-def _choose_name(name: str | None, taken: set[str]) -> str:
-    if name is None:
-        return next(free for index in itertools.count() if (free := f"ep{index}") not in taken)
-    if not isinstance(name, str):
-        raise TypeError(f"name must be a str or None, got {name!r}")
-    if not name or name in taken:
-        raise ValueError(f"name must be a free, non-empty name, got {name!r} (open groups: {sorted(taken) or 'none'})")
-    return name
+    return cuda.workspace_bytes(config)

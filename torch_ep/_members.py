@@ -1,25 +1,31 @@
 """The ranks of a group as its hosts see them: processes, or one rank alone. `testing` adds threads."""
 
-import copy
-import pickle
+import contextlib
+import functools
 import threading
-import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import _register_process_group, _SymmetricMemory, _unregister_process_group
-from torch.distributed.distributed_c10d import GroupName
 
+from torch_ep._compat import symmetric_memory
+from torch_ep._meeting import RESET_GRACE, Meeting
+from torch_ep.backends._faults import Fault
+from torch_ep.backends._store import GatheringStore
+from torch_ep.backends._unavailable import Unavailable
 from torch_ep.backends.collective import Network
+
+_MAKING = "ExpertGroup()"
+_FALLBACK = "the fallback from a step that failed"
+_LONGEST_REASON = 2500  # characters
 
 
 class Alone:
     """One rank, which needs no process group. The other kinds of members extend it."""
 
-    in_process: str | None = None
+    runner: Any = None  # what runs the kernels of ranks that are threads
 
     def __init__(self) -> None:
         self.rank = 0
@@ -28,6 +34,46 @@ class Alone:
     def gather(self, value: Any) -> list[Any]:
         return [value]
 
+    def agree(self, value: Any, op: str) -> list[Any]:
+        """`gather`, for a caller outside the back ends. `op` names it in errors, and is the same on all ranks."""
+        return self.gather(value)
+
+    def fault(self) -> Fault | None:
+        """What a gather has raised, and will raise until `reset`."""
+        return None
+
+    @contextlib.contextmanager
+    def connecting(self, timeout: float) -> Iterator[None]:
+        """Around the making of a group, in which ranks may be far apart. Afterwards a wait lasts `timeout` seconds."""
+        yield
+
+    def reset(self) -> None:
+        """Collective, and the first step of a group's `reset()`. Ranks may have stopped in different gathers."""
+
+    @contextlib.contextmanager
+    def all_or_none(self, step: str) -> Iterator[None]:
+        """Collective. If the block raises on any rank, it raises `Unavailable` on all, with the first rank's reason."""
+        failure = None
+        try:
+            yield
+        except Exception as error:
+            failure = error
+        self._compare(step, failure)
+
+    def heed(self) -> None:
+        """For a rank that waits for a library inside `all_or_none`: leaves the block if a peer has."""
+
+    def _compare(self, step: str, failure: Exception | None) -> None:
+        if isinstance(failure, Unavailable) and failure.on_every_rank:
+            raise failure
+        reasons = self.gather(None if failure is None else _describe(failure))
+        for rank, reason in zip(self.global_ranks, reasons, strict=True):
+            if reason is not None:
+                where = f" on rank {rank}" if len(set(reasons)) > 1 else ""
+                unavailable = Unavailable(f"{step} failed{where}: {reason}")
+                unavailable.on_every_rank = True
+                raise unavailable from failure
+
     def share(self, nbytes: int, device: torch.device) -> tuple[Tensor, list[int]]:
         memory = torch.empty(nbytes, dtype=torch.uint8, device=device)
         return memory, [memory.data_ptr()]
@@ -35,9 +81,6 @@ class Alone:
     def in_domains(self, ranks_per_domain: int) -> "Alone":
         """The same ranks, of which `share` need only reach this rank's domain. The others' addresses may be 0."""
         return self
-
-    def meet(self, timeout: float) -> None:
-        """Only threads meet."""
 
     def network(self) -> Network | None:
         """How the collective back end reaches the peers, if there are any."""
@@ -51,50 +94,92 @@ class Processes(Alone):
         self._process_group = process_group
         self.rank = process_group.rank()
         self.global_ranks = dist.get_process_group_ranks(process_group)
-        # Process groups that were split from one parent may have the same name, and so the same keys.
-        self._store = dist.PrefixStore(f"torch_ep/{self.global_ranks[0]}", process_group.get_group_store())
         self._domain = range(len(self.global_ranks))
+        self._op = _MAKING
+        self._timeout = 0.0
+
+    @functools.cached_property
+    def _meeting(self) -> Meeting:
+        meeting = Meeting(self._process_group, self._timeout, self._op)
+        meeting.timeout = meeting.patience
+        return meeting
+
+    @contextlib.contextmanager
+    def connecting(self, timeout: float) -> Iterator[None]:
+        self._timeout, self._op = timeout, _MAKING
+        meeting = self._meeting  # A group that grows connects again.
+        meeting.timeout = meeting.patience
+        try:
+            yield
+        finally:
+            meeting.timeout, self._op = timeout, "reset()"  # From now on the back ends gather only there.
 
     def in_domains(self, ranks_per_domain: int) -> "Processes":
-        members, first = copy.copy(self), self.rank - self.rank % ranks_per_domain
-        members._domain = range(first, first + ranks_per_domain)
-        return members
+        first = self.rank - self.rank % ranks_per_domain
+        self._domain = range(first, first + ranks_per_domain)
+        return self
 
     def gather(self, value: Any) -> list[Any]:
-        turn = self._store.add(f"turns/{self.rank}", 1)
-        self._store.set(f"gather/{turn}/{self.rank}", pickle.dumps(value))  # type: ignore[arg-type]
-        values = self._store.multi_get([f"gather/{turn}/{rank}" for rank in range(len(self.global_ranks))])
-        # Every rank has begun this turn, so none still reads the last.
-        self._store.delete_key(f"gather/{turn - 1}/{self.rank}")
-        return [pickle.loads(value) for value in values]
+        return self._meeting.gather(value, self._op, grace=RESET_GRACE)
+
+    def agree(self, value: Any, op: str) -> list[Any]:
+        return self._meeting.gather(value, op)
+
+    def fault(self) -> Fault | None:
+        return self._meeting.fault
+
+    def reset(self) -> None:
+        self._meeting.reset()
+
+    @contextlib.contextmanager
+    def all_or_none(self, step: str) -> Iterator[None]:
+        """The block may gather: a rank that fails wakes the others, wherever in it they wait."""
+        self.gather(None)  # Blocks nest, and all ranks must leave the same one.
+        try:
+            yield
+            self.gather(None)
+        except Exception as error:
+            fault = self._meeting.fault
+            if fault is not None and fault.other_op != _FALLBACK:
+                raise fault.error() from None  # A rank is absent, so no slower path would work either.
+            self._meeting.reset(_FALLBACK)
+            self._compare(step, error if fault is None else None)
+
+    def heed(self) -> None:
+        self._meeting.heed()
 
     def share(self, nbytes: int, device: torch.device) -> tuple[Tensor, list[int]]:
-        # `_symmetric_memory.empty` recycles blocks from a pool. Ranks close groups at different times, so one could
-        # get a block whose rendezvous is cached while its peers wait for a new one.
-        with torch.cuda.device(device):
-            memory = _SymmetricMemory.empty_strided_p2p((nbytes,), (1,), torch.uint8, device)
-            if len(self._domain) == len(self.global_ranks):
-                return memory, list(_SymmetricMemory.rendezvous(memory, self._process_group.group_name).buffer_ptrs)
-            addresses = [0] * len(self.global_ranks)
-            addresses[self._domain.start : self._domain.stop] = self._share_in_domain(memory)
-            return memory, addresses
+        with self.all_or_none("allocating peer memory"):
+            memory = symmetric_memory.allocate(nbytes, device)
+        addresses = [0] * len(self.global_ranks)
+        with self.all_or_none(f"mapping the memory of {len(self._domain)} ranks"):
+            addresses[self._domain.start : self._domain.stop] = self._map(memory)
+        return memory, addresses
 
-    def _share_in_domain(self, memory: Tensor) -> list[int]:
-        if len(self._domain) == 1:
+    def _map(self, memory: Tensor) -> list[int]:
+        domain = self._domain
+        if len(domain) == 1:
             return [memory.data_ptr()]
-        # A rendezvous needs only a named group's store. `new_group` would need every process of the job.
-        name = GroupName(self.gather(uuid.uuid4().hex)[self._domain.start])
-        domain = dist.ProcessGroup(
-            dist.PrefixStore(name, self._store), self._domain.index(self.rank), len(self._domain)
-        )
-        _register_process_group(name, domain)
-        try:
-            return list(_SymmetricMemory.rendezvous(memory, name).buffer_ptrs)
-        finally:
-            _unregister_process_group(name)
+        if symmetric_memory.backend(memory.device) == "NCCL":
+            addresses = symmetric_memory.map_through_nccl(memory, self._process_group)
+        else:
+            store = GatheringStore(
+                lambda value: self.gather(value)[domain.start : domain.stop], symmetric_memory.key_renumbering()
+            )
+            addresses = symmetric_memory.map_through_store(memory, store, domain.index(self.rank), len(domain))
+            while any(self.gather(None)):  # Another domain may take more exchanges than this one.
+                pass
+        if len(addresses) != len(domain) or not all(addresses):
+            raise Unavailable("torch's symmetric memory gave no address for some peers")
+        return addresses
 
     def network(self) -> Network:
-        return Network(self._store, self._process_group)
+        return Network(self._meeting.store, self._process_group)
+
+
+def _describe(error: Exception) -> str:
+    text = str(error) if isinstance(error, Unavailable) else f"{type(error).__name__}: {error}"
+    return text.strip()[:_LONGEST_REASON]
 
 
 class _Thread(threading.local):

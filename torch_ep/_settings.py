@@ -1,6 +1,5 @@
 """The settings of groups and layers: their limits, and what a group's ranks must agree on."""
 
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +8,7 @@ from torch_ep.backends._contract import Config
 from torch_ep.meta._checks import MAX_EXPERTS, MAX_TOP_K
 
 MAX_RANKS = 1024
+MAX_SPARE_EXPERTS = 8
 
 
 def check_count(name: str, value: Any, most: int = 2**31 - 1, *, least: int = 1) -> None:
@@ -25,8 +25,20 @@ def check_layer_settings(saved_rows: int | None, headroom: int) -> None:
     check_count("headroom", headroom, least=0)
 
 
+def is_timeout(value: Any) -> bool:
+    return isinstance(value, int | float) and 0 < value < math.inf
+
+
 def make_config(
-    world_size: int, ranks_per_domain: int, num_experts: int, top_k: int, hidden: int, max_tokens: int, timeout: float
+    world_size: int,
+    ranks_per_domain: int,
+    num_experts: int,
+    top_k: int,
+    hidden: int,
+    max_tokens: int,
+    timeout: float,
+    intermediate: int | None = None,
+    spare_experts: int = 0,
 ) -> Config:
     check_count("world_size", world_size, MAX_RANKS)
     check_count("ranks_per_domain", ranks_per_domain, world_size)
@@ -34,6 +46,9 @@ def make_config(
     check_count("top_k", top_k, MAX_TOP_K)
     check_count("hidden", hidden)
     check_count("max_tokens", max_tokens)
+    check_count("spare_experts", spare_experts, MAX_SPARE_EXPERTS, least=0)
+    if intermediate is not None:
+        check_count("intermediate", intermediate)
     if world_size % ranks_per_domain:
         raise ValueError(f"ranks_per_domain ({ranks_per_domain}) must divide the number of ranks ({world_size})")
     if num_experts % world_size:
@@ -46,9 +61,19 @@ def make_config(
         )
     if not isinstance(timeout, int | float) or isinstance(timeout, bool):
         raise TypeError(f"timeout must be a number of seconds, got {timeout!r}")
-    if not 0 < timeout < math.inf:
+    if not is_timeout(timeout):
         raise ValueError(f"timeout must be a positive and finite number of seconds, got {timeout}")
-    return Config(world_size, ranks_per_domain, num_experts, top_k, hidden, max_tokens, float(timeout))
+    return Config(
+        world_size,
+        ranks_per_domain,
+        num_experts,
+        top_k,
+        hidden,
+        max_tokens,
+        float(timeout),
+        intermediate or 0,
+        spare_experts,
+    )
 
 
 def check_choice(name: str, value: Any, *choices: str) -> None:
@@ -56,7 +81,7 @@ def check_choice(name: str, value: Any, *choices: str) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
 
 
-def _by_value(values: Sequence[str], ranks: Sequence[int]) -> str:
+def by_value(values: Sequence[str], ranks: Sequence[int]) -> str:
     """For example "16 on rank 0; 32 on ranks 1, 2"."""
     holders: dict[str, list[str]] = {}
     for value, rank in zip(values, ranks, strict=True):
@@ -67,18 +92,6 @@ def _by_value(values: Sequence[str], ranks: Sequence[int]) -> str:
 def check_agreement(settings: Sequence[dict[str, str]], ranks: Sequence[int]) -> None:
     """`settings` has each rank's, as text: 16 and 16.0 are equal, but only one of them is valid."""
     columns = {key: [each[key] for each in settings] for key in settings[0]}
-    disputes = [f"{key} is {_by_value(values, ranks)}" for key, values in columns.items() if len(set(values)) > 1]
+    disputes = [f"{key} is {by_value(values, ranks)}" for key, values in columns.items() if len(set(values)) > 1]
     if disputes:
         raise ValueError(f"the ranks of an ExpertGroup must agree, but {', and '.join(disputes)}")
-
-
-def detect_domains(hosts: Sequence[str], ranks: Sequence[int]) -> int:
-    """Ranks per domain, taking each host as a domain."""
-    runs = [len(list(run)) for _, run in itertools.groupby(hosts)]
-    if len(runs) != len(set(hosts)) or len(set(runs)) != 1:
-        shown = [repr(host) for host in hosts]
-        raise ValueError(
-            f"every host must hold the same number of consecutive ranks, but the host is {_by_value(shown, ranks)}; "
-            "place the ranks evenly, or pass ranks_per_domain"
-        )
-    return runs[0]

@@ -34,10 +34,10 @@ EP_INLINE bool enter(const Context& context) {
   return !__syncthreads_or(!context.fresh && threadIdx.x == 0 && faulted(context));
 }
 
-// In place of `enter`, for a kernel that follows the sort and needs none of its results.
+// In place of `enter`, for a kernel that needs none of the results of the one before, such as the sort.
 // A call with no group has no status until the sort has run, and nothing that a fault could make unsafe to write.
 template <class Work>
-EP_INLINE void run_beside_sort(const Context& context, bool in_group, Work work) {
+EP_INLINE void run_beside_previous(const Context& context, bool in_group, Work work) {
   let_next_kernel_launch();
   trace_sm(context);
   if (!in_group || !faulted(context)) work();

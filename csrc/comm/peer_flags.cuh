@@ -16,11 +16,13 @@ struct PeerMemory {
   EP_INLINE PeerMemory(const Context& context, Region flags, const u32* own)
       : context(context), flags(flags), own(own), nearest(workspace_of(context, min(threadIdx.x, context.ranks - 1))) {}
 
-  // Release: what earlier kernels of this rank wrote, here or on a peer, is visible before the flag is.
-  EP_INLINE void put(int peer, int word, u32 value) const {
-    const i64 workspace = peer == threadIdx.x ? nearest : workspace_of(context, peer);
-    store_release_system(reinterpret_cast<u32*>(workspace + flags) + word, value);
+  template <class T>
+  EP_INLINE T* on(int peer, Region region) const {
+    return reinterpret_cast<T*>((peer == threadIdx.x ? nearest : workspace_of(context, peer)) + region);
   }
+
+  // Release: what earlier kernels of this rank wrote, here or on a peer, is visible before the flag is.
+  EP_INLINE void put(int peer, int word, u32 value) const { store_release_system(on<u32>(peer, flags) + word, value); }
 
   // Acquire: later kernels of this rank see what the peer wrote before its flag.
   EP_INLINE u32 load(int word) const { return load_acquire_system(own + word); }
@@ -54,6 +56,16 @@ EP_INLINE void record_sighting(const Context& context, int rank, int tag, u32 ro
   const FaultKind kind = seen.state == Peer::kWaiting ? kTimeout : kOutOfStep;
   const int reporter = context.first_rank + context.rank;
   record_fault(context, {tag, timeout_ns / 1000000, rank, reporter, context.op, round & kRoundMask, seen.word, kind});
+}
+
+// Whether the peer `rank`, which counts within the whole group, makes the same call. If not, that is a fault.
+EP_INLINE bool check_signature(const Context& context, int rank, const Signature& own,
+                               const volatile Signature& received) {
+  const Signature theirs = {received.tag, received.code};  // volatile: past L1, as another device wrote it
+  if (theirs.tag == own.tag && theirs.code == own.code) return true;
+  const int reporter = context.first_rank + context.rank;
+  record_fault(context, {theirs.tag, own.tag, rank, reporter, context.op, own.code, theirs.code, kOtherSignature});
+  return false;
 }
 
 }  // namespace ep

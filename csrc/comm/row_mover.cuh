@@ -5,6 +5,12 @@
 
 namespace ep {
 
+// Where a lane's row is read from, and where else it is to be kept as it was, if anywhere.
+struct RowSource {
+  const char* address;
+  char* keep;
+};
+
 class RowMover {
  public:
   // The whole warp constructs it. Each warp has a barrier and `bytes` of staging to itself.
@@ -30,22 +36,23 @@ class RowMover {
 
   // Reads the `source` row of each of the first `rows` lanes, and writes them end to end.
   // `change(staging, bytes)` may change each part on its way.
-  template <class Change>
-  EP_INLINE void gather(const char* source, char* target, int rows, int row_bytes, Change change) {
+  template <class... Change>
+  EP_INLINE void gather(const RowSource& source, char* target, int rows, int row_bytes, Change... change) {
     const int total = rows * row_bytes, own = lane_id() * row_bytes;
     for (int done = 0; done < total; done += bytes_) {
       const int bytes = min(bytes_, total - done);
       const int begin = max(own, done), end = min(own + row_bytes, done + bytes);
       expect(bytes);
-      if (begin < end) bulk_load(staging_ + (begin - done), source + (begin - own), end - begin, barrier_);
+      if (begin < end) bulk_load(staging_ + (begin - done), source.address + (begin - own), end - begin, barrier_);
       await();
-      change(staging_, bytes);
+      if (begin < end && source.keep) bulk_store(source.keep + (begin - own), staging_ + (begin - done), end - begin);
+      if constexpr (sizeof...(change) > 0) {
+        bulk_wait_read();
+        __syncwarp();
+        (change(staging_, bytes), ...);
+      }
       forward(lane_id() == 0 ? target + done : nullptr, bytes);
     }
-  }
-
-  EP_INLINE void gather(const char* source, char* target, int rows, int row_bytes) {
-    gather(source, target, rows, row_bytes, [](u32, int) {});
   }
 
   // Everything is written, and ordered before this lane's next release.
@@ -82,14 +89,20 @@ class RowMover {
 EP_INLINE RowMover make_row_mover(const Context& context) {
   extern __shared__ __align__(128) char staging[];
   __shared__ u64 barriers[kCopyThreads / 32];
-  const int warp = warp_id();
-  return {context, shared_address(&barriers[warp]), shared_address(staging) + warp * kCopyStaging, kCopyStaging};
+  const int warp = warp_id(), bytes = dynamic_shared_bytes() / (kCopyThreads / 32);  // as much as this GPU has
+  return {context, shared_address(&barriers[warp]), shared_address(staging) + warp * bytes, bytes};
 }
 
 // This warp's number in the grid. Neighbours are on different SMs, so that little work still spreads over all.
 EP_INLINE i64 warp_in_grid() { return blockIdx.x + i64(gridDim.x) * warp_id(); }
 
 EP_INLINE int warps_in_grid() { return gridDim.x * (blockDim.x / 32); }
+
+// The row of `origin`, or -1. `row_of` is never cleared: an entry counts only if its row points back at it.
+EP_INLINE int find_row(const int* row_of, const int* origins, int rows, int origin) {
+  const int row = row_of[origin];
+  return u32(row) < u32(rows) && origins[row] == origin ? row : -1;
+}
 
 // Handles come from the user, so an origin is checked before it becomes an address.
 EP_INLINE bool is_origin(const Context& context, const RowsParams& p, int origin) {

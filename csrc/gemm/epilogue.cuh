@@ -5,12 +5,13 @@
 
 namespace ep {
 
+template <class T>
 class Output {
  public:
   static constexpr int kPieces = 4;  // per thread and chunk
 
   // Packing frees half of the accumulators' registers for the epilogue's own work.
-  EP_INLINE Output(Group group, const Accumulators& acc) : group_(group) {
+  EP_INLINE Output(Warpgroup warpgroup, const Accumulators<T>& acc) : warpgroup_(warpgroup) {
 #pragma unroll
     for (int i = 0; i < 2 * kPairs; ++i) {
       const float* sums = &acc.sum[i / kPairs][i % kPairs * 2];
@@ -19,17 +20,18 @@ class Output {
   }
 
   // The usual split of a chunk: a thread has 8 features of 4 rows.
-  EP_INLINE int feature() const { return group_.thread % 16 * 8; }
-  EP_INLINE int row(int first, int i) const { return first + group_.thread / 16 + 8 * i; }
+  EP_INLINE int feature() const { return warpgroup_.thread % 16 * 8; }
+  EP_INLINE int row(int first, int i) const { return first + warpgroup_.thread / 16 + 8 * i; }
 
   // Reads the chunk that begins at row `first`. `place(i)` is the row in the chunk, and the piece in it, of the i-th.
-  // With `kBoth` the two groups read together, and pieces 16 to 31 of a row are the second group's.
+  // With `kBoth` the two warpgroups read together, and pieces 16 to 31 of a row are the second warpgroup's.
   template <bool kBoth, class Place>
   EP_INLINE void read(int first, Vector (&pieces)[kPieces], Place place) const {
-    const u32 base = shared_address(shared().transposed[group_.index]);
-    const int line = group_.lane() / 16 * 8 + group_.lane() % 8, piece = group_.warp() * 2 + group_.lane() / 8 % 2;
+    const u32 base = shared_address(shared<T>().transposed[warpgroup_.index]);
+    const int line = warpgroup_.lane() / 16 * 8 + warpgroup_.lane() % 8,
+              piece = warpgroup_.warp() * 2 + warpgroup_.lane() / 8 % 2;
 #pragma unroll
-    for (int chunk = 0; chunk < kRows / kChunkRows; ++chunk) {
+    for (int chunk = 0; chunk < T::kRows / kChunkRows; ++chunk) {
       if (first != chunk * kChunkRows) continue;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
@@ -38,14 +40,14 @@ class Output {
                                   pairs[3]);
       }
     }
-    kBoth ? Group::sync_both() : group_.sync();
+    kBoth ? Warpgroup::sync_both() : warpgroup_.sync();
 #pragma unroll
     for (int i = 0; i < kPieces; ++i) {
       const uint2 at = place(i);
-      pieces[i] = *reinterpret_cast<const Vector*>(shared().transposed[kBoth ? at.y / 16 : group_.index] +
+      pieces[i] = *reinterpret_cast<const Vector*>(shared<T>().transposed[kBoth ? at.y / 16 : warpgroup_.index] +
                                                    offset(at.x, at.y % 16));
     }
-    kBoth ? Group::sync_both() : group_.sync();
+    kBoth ? Warpgroup::sync_both() : warpgroup_.sync();
   }
 
   EP_INLINE void read(int first, Vector (&pieces)[kPieces]) const {
@@ -67,22 +69,23 @@ class Output {
   }
 
  private:
-  static constexpr int kPairs = kRows / 4;
+  static constexpr int kPairs = T::kRows / 4;
 
   // Swizzled, so that neither the eight rows of a matrix nor eight pieces of a row share a bank.
   static EP_INLINE int offset(int row, int piece) { return row * kTileFeatures * 2 + (piece ^ row % 8) * 16; }
 
   u32 pairs_[2][kPairs];
-  Group group_;
+  Warpgroup warpgroup_;
 };
 
 // One word per row of a tile: loaded before the main loop, which hides the latency, and shared after it.
+template <class T>
 struct RowWords {
-  static constexpr int kEach = EP_CEIL_DIV(kRows, kGroupThreads);
-  Group group;
+  static constexpr int kEach = EP_CEIL_DIV(T::kRows, kWarpgroupThreads);
+  Warpgroup warpgroup;
   int word[kEach];
 
-  EP_INLINE int row(int i) const { return group.thread + i * kGroupThreads; }
+  EP_INLINE int row(int i) const { return warpgroup.thread + i * kWarpgroupThreads; }
 
   EP_INLINE void load(const void* words, const Task& task) {
 #pragma unroll
@@ -90,14 +93,14 @@ struct RowWords {
       word[i] = row(i) < task.rows ? static_cast<const int*>(words)[task.first_row + row(i)] : 0;
   }
 
-  // Sets each row's `row_info` to `info(row, word)`. The first sync of `Output::read` publishes it.
+  // Sets each row's `row_info` to `info(row, word)`. The first sync of `Output<T>::read` publishes it.
   template <class Info>
   EP_INLINE const i64* share(const Task& task, Info info) const {
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
-      if (row(i) < task.rows) control().row_info[group.index][row(i)] = info(row(i), word[i]);
+      if (row(i) < task.rows) control<T>().row_info[warpgroup.index][row(i)] = info(row(i), word[i]);
     }
-    return control().row_info[group.index];
+    return control<T>().row_info[warpgroup.index];
   }
 };
 

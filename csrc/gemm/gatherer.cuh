@@ -7,34 +7,35 @@
 namespace ep {
 
 // Eight lanes copy each line, swizzled as TMA would.
+template <class T>
 class Gatherer {
  public:
-  EP_INLINE Gatherer(const Context& context, const Stream& stream, int warp)
-      : context_(context), stream_(stream), warp_(warp) {}
+  EP_INLINE Gatherer(const Context& context, const Pass& pass, int warp)
+      : context_(context), pass_(pass), warp_(warp) {}
 
   // `tokens_of(map)` gives the Tokens that a ring would have held.
   template <class TokensOf>
-  EP_INLINE void load(const Task& task, const Operands& operands, TokensOf tokens_of) {
-    const bool is_a = uniform(is_gathered(operands.a_map[0]));
+  EP_INLINE void load(const Task& task, const Operands<T>& operands, TokensOf tokens_of) {
+    const bool is_a = uniform(is_gathered<T>(operands.a_map[0]));
     const int map = uniform(is_a ? operands.a_map[0] : operands.b_map);
-    if (!is_gathered(map)) {
+    if (!is_gathered<T>(map)) {
       each_stage(task, [](int) {});
     } else if (uniform(operands.layout == kTransposedBoth)) {
-      load_deep(task, operands.first_k, tokens_of(map), is_a, is_a ? operands.a_m[0] : task.n);
+      load_deep(task, operands.first_depth, tokens_of(map), is_a, is_a ? operands.a_m[0] : task.n);
     } else {
       load_rows(task, tokens_of(map));
     }
   }
 
  private:
-  static constexpr int kOwnRows = kRows / kPullWarps;
+  static constexpr int kOwnRows = T::kRows / kPullWarps;
 
   // Every stage counts on these warps, so that they cannot run laps ahead of it or behind.
   template <class Copy>
   EP_INLINE void each_stage(const Task& task, Copy copy) {
-    const int depth = uniform(task.depth);
+    const int stages = uniform(task.stages);
 #pragma unroll 1
-    for (int i = 0; i < depth; ++i) {
+    for (int i = 0; i < stages; ++i) {
       mbarrier_wait(context_, stage_.empty(), stage_.parity ^ 1);
       copy(i);
       mbarrier_arrive_after_copies(stage_.full());
@@ -43,7 +44,7 @@ class Gatherer {
   }
 
   EP_INLINE int origin(const Task& task, int row) const {
-    return u32(row) < u32(task.rows) ? stream_.origins[task.first_row + row] : -1;
+    return u32(row) < u32(task.rows) ? pass_.origins[task.first_row + row] : -1;
   }
 
   EP_INLINE u32 line_address(u32 box, int line) const {
@@ -53,7 +54,7 @@ class Gatherer {
   // The same rows in every stage, 64 columns further on. Past the last row, token 0 stands in.
   EP_INLINE void load_rows(const Task& task, const Tokens& tokens) {
     // The token of row 16 * b + 4 * j + q is word j of [q][b]. Reads of the table are slow, so several go together.
-    auto& table = reinterpret_cast<Vector(&)[4][kOwnRows / 16]>(shared().pull_staging[warp_]);
+    auto& table = reinterpret_cast<Vector(&)[4][kOwnRows / 16]>(shared<T>().pull_staging[warp_]);
     constexpr int kAhead = 3;
     int origins[kOwnRows / 32];
 #pragma unroll
@@ -61,7 +62,7 @@ class Gatherer {
     __syncwarp();
 #pragma unroll
     for (int j = 0; j < kOwnRows / 32; ++j)
-      table[lane_id() % 4][2 * j + lane_id() / 16].word[lane_id() / 4 % 4] = u32(max(origins[j], 0)) / stream_.top_k;
+      table[lane_id() % 4][2 * j + lane_id() / 16].word[lane_id() / 4 % 4] = u32(max(origins[j], 0)) / pass_.top_k;
     __syncwarp();
     const int rows = uniform(task.rows) - warp_ * kOwnRows;
     const u32 stride = tokens.stride;
@@ -88,12 +89,13 @@ class Gatherer {
   // The same columns in every stage, of the next 64 rows. Zeros stand in before the first row.
   EP_INLINE void load_deep(const Task& task, int first_row, const Tokens& tokens, bool is_a, int column) {
     static_assert(kPullWarps * 32 == kBox);
-    const int boxes = uniform(min(is_a ? 2 : 3, (EP_HIDDEN - column) / kBox)), row = first_row + warp_ * 32 + lane_id();
+    const int boxes = uniform(min(is_a ? 2 : 3, (T::kGatheredColumns - column) / kBox)),
+              row = first_row + warp_ * 32 + lane_id();
     const u32 stride = tokens.stride;
     const char* source = reinterpret_cast<const char*>(tokens.region) + column * 2 + lane_id() % 8 * 16;
     int next = origin(task, row);
     each_stage(task, [&](int i) {
-      const int own = next < 0 ? -1 : int(u32(next) / stream_.top_k);
+      const int own = next < 0 ? -1 : int(u32(next) / pass_.top_k);
       const u32 box = (is_a ? stage_.a() : stage_.b()) + warp_ * 32 * kLineBytes;
       const u32 targets[2] = {line_address(box, lane_id() / 8), line_address(box, lane_id() / 8 + 4)};
       next = origin(task, row + (i + 1) * kBox);
@@ -113,9 +115,9 @@ class Gatherer {
   }
 
   const Context& context_;
-  const Stream& stream_;
+  const Pass& pass_;
   int warp_;
-  Stage stage_ = {0, 0};
+  Stage<T> stage_ = {0, 0};
 };
 
 }  // namespace ep

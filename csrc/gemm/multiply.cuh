@@ -1,8 +1,9 @@
 // The main loop. Two warpgroups take turns at the tensor cores, so one's epilogue hides behind the other's loop.
 #pragma once
 
+#include "gemm/operands.cuh"
+#include "gemm/warpgroup.cuh"
 #include "ptx/wgmma.cuh"
-#include "quantized/expander.cuh"
 
 namespace ep {
 
@@ -12,15 +13,17 @@ struct PerFeature {
 
   // From `of(half, feature within the half)`.
   template <class Of>
-  EP_INLINE PerFeature(Group group, Of of) {
+  EP_INLINE PerFeature(Warpgroup warpgroup, Of of) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) value[i / 2][i % 2] = of(i / 2, group.warp() * 16 + group.lane() / 4 + i % 2 * 8);
+    for (int i = 0; i < 4; ++i)
+      value[i / 2][i % 2] = of(i / 2, warpgroup.warp() * 16 + warpgroup.lane() / 4 + i % 2 * 8);
   }
 };
 
 // Entry [half][4 * j + 2 * q + c] is that feature of row 8 * j + 2 * (lane % 4) + c.
+template <class T>
 struct Accumulators {
-  static constexpr int kEach = kRows / 2;
+  static constexpr int kEach = T::kRows / 2;
   float sum[2][kEach];
 
   // Always from zero: started from anything else, such as a bias, ptxas serialises every wgmma.
@@ -47,82 +50,85 @@ struct Width {
   static constexpr int kValue = kWidth;
 };
 
-// Up to 128 rows, a stage of 16-bit weights takes as long as they take to arrive. So finer steps would only cost
-// compile time.
-template <int kStep, int kWidth, class Loop>
+// Widths are `kGrain` apart or, up to 128 rows, `kNarrowGrain`.
+template <int kGrain, int kNarrowGrain, int kWidth, class Loop>
 EP_INLINE void at_width(int width, Loop loop) {
-  constexpr int kNarrower = kWidth - (kWidth <= 128 && kStep < 32 && !kCooperative ? 32 : kStep);
+  constexpr int kNarrower = kWidth - (kWidth <= 128 ? kNarrowGrain : kGrain);
   if constexpr (kNarrower > 0) {
-    if (width <= kNarrower) return at_width<kStep, kNarrower>(width, loop);
+    if (width <= kNarrower) return at_width<kGrain, kNarrowGrain, kNarrower>(width, loop);
   }
   loop(Width<kWidth>{});
 }
 
-// N is part of the instruction, so each width has a loop of its own: `loop(width, first stage, depth)`.
-template <int kStep, class Loop>
+// N is part of the instruction, so each width has a loop of its own: `loop(width, first stage, stages)`.
+template <class T, int kGrain, int kNarrowGrain, class Loop>
 EP_INLINE void by_width(const Task& task, Loop loop) {
-  const int depth = uniform(task.depth);
-  const Stage stage = first_stage(task);
-  at_width<kStep, kRows>(uniform(task.width), [&](auto width) { loop(width, stage, depth); });
+  const int stages = uniform(task.stages);
+  const Stage<T> stage = first_stage<T>(task);
+  at_width<kGrain, kNarrowGrain, T::kRows>(uniform(task.width), [&](auto width) { loop(width, stage, stages); });
 }
 
+template <class T>
 class Multiplier {
  public:
-  EP_INLINE Multiplier(const Context& context, const Stream& stream, Group group)
-      : context_(context), stream_(stream), group_(group) {}
+  EP_INLINE Multiplier(const Context& context, const Pass& pass, Warpgroup warpgroup)
+      : context_(context), pass_(pass), warpgroup_(warpgroup) {}
 
-  EP_INLINE const Stream& stream() const { return stream_; }
+  EP_INLINE const Pass& pass() const { return pass_; }
 
   // Runs the cluster's `number`-th task, whose Operands are `locate()`.
   template <Layout kLayout, class Locate>
-  EP_INLINE void multiply(Accumulators& acc, const Task& task, Locate locate, int number) const {
+  EP_INLINE void multiply(Accumulators<T>& acc, const Task& task, Locate locate, int number) const {
     if constexpr (kLayout == kTransposedBoth) {
-      // Steps that lie wholly before K's start are zeros.
-      const int skipped = uniform(min(-locate().first_k, kBox - 1) / 16);
-      run<kLayout, kBox>(acc, task, number, skipped, [](const Stage&, int) {});
-    } else {
+      // Steps that lie wholly before the start of the depth are zeros.
+      const int skipped = uniform(min(-locate().first_depth, kBox - 1) / 16);
+      run<kLayout, kBox>(acc, task, number, skipped, [](const Stage<T>&, int) {});
+    } else if constexpr (T::kExpands) {
       const auto laid_out = [&] {
-        Operands operands = locate();
+        Operands<T> operands = locate();
         operands.layout = kLayout;  // as it is already, but now the compiler knows
         return operands;
       };
-      Expander expander(stream_, task, laid_out, group_);
-      run<kLayout, kExpands ? 32 : 16>(acc, task, number, 0, [&](const Stage& stage, int i) {
-        if constexpr (kExpands) expander.expand(stage, i);
-      });
+      typename T::template Expander<T, decltype(laid_out)> expander(pass_, task, laid_out, warpgroup_);
+      run<kLayout, 32>(acc, task, number, 0, [&](const Stage<T>& stage, int i) { expander.expand(stage, i); });
+    } else {
+      run<kLayout, 16>(acc, task, number, 0, [](const Stage<T>&, int) {});
     }
   }
 
   // Waits for a stage, and returns its descriptor.
-  EP_INLINE u32 await(const Stage& stage) const {
+  EP_INLINE u32 await(const Stage<T>& stage) const {
     const u32 operands = describe_operand(stage.a());
     // A thread that gives up first lets its steps finish. Left to insert that wait, ptxas serialises every wgmma.
     spin_until(context_, [&] { return mbarrier_try<false>(stage.full(), stage.parity); }, [] { wgmma_wait<0>(); });
-    if constexpr (kGathers) fence_shared_proxy();  // gathered rows are ordinary writes
+    if constexpr (T::kGathers) fence_shared_proxy();  // gathered rows are ordinary writes
     return operands;
   }
 
   // Both blocks load into a stage, so both hear that it is free.
   EP_INLINE void release(u32 empty) const {
-    if (empty && group_.lane() < stream_.blocks) mbarrier_arrive_in_cluster(in_block(empty, group_.lane()));
+    if (empty && warpgroup_.lane() < pass_.cluster_blocks)
+      mbarrier_arrive_in_cluster(in_block(empty, warpgroup_.lane()));
   }
 
  private:
-  template <Layout kLayout, int kStep, class Prepare>
-  EP_INLINE void run(Accumulators& acc, const Task& task, int number, int skipped, Prepare prepare) const {
+  template <Layout kLayout, int kGrain, class Prepare>
+  EP_INLINE void run(Accumulators<T>& acc, const Task& task, int number, int skipped, Prepare prepare) const {
     acc.pin_all();
-    mbarrier_wait(context_, shared_address(&control().turn[group_.index]), (number / 2 + 1 + group_.index) & 1);
-    by_width<kStep>(task, [&](auto width, Stage stage, int depth) {
-      loop<kLayout, width.kValue>(acc, stage, depth, skipped, prepare);
+    mbarrier_wait(context_, shared_address(&control<T>().turn[warpgroup_.index]),
+                  (number / 2 + 1 + warpgroup_.index) & 1);
+    // Up to 128 rows, a stage takes as long as its matrix takes to arrive. A finer grain would only cost compile time.
+    by_width<T, kGrain, (kGrain < 32 ? 32 : kGrain)>(task, [&](auto width, Stage<T> stage, int stages) {
+      loop<kLayout, width.kValue>(acc, stage, stages, skipped, prepare);
     });
     acc.pin_all();
   }
 
-  // Queues `kSteps` steps of a stage, from step `k` on.
+  // Queues `kSteps` steps of a stage, from step `first` on.
   template <Layout kLayout, int kWidth, int kSteps>
-  static EP_INLINE void queue(Accumulators& acc, u32 operands, int k) {
+  static EP_INLINE void queue(Accumulators<T>& acc, u32 operands, int first) {
     constexpr bool kA = kLayout != kPlain, kB = kLayout == kTransposedBoth;
-    const u32 a = operands + k * step_of(kA), b = operands + 2 * kBoxBytes / 16 + k * step_of(kB);
+    const u32 a = operands + first * step_of(kA), b = operands + 2 * kBoxBytes / 16 + first * step_of(kB);
     wgmma_fence();
     wgmma<kWidth, kSteps, kA, kB>(acc.sum[0], a, b);
     wgmma<kWidth, kSteps, kA, kB>(acc.sum[1], a + kBoxBytes / 16, b);
@@ -130,13 +136,13 @@ class Multiplier {
   }
 
   template <Layout kLayout, int kWidth, class Prepare>
-  EP_INLINE void loop(Accumulators& acc, Stage stage, int depth, int skipped, Prepare prepare) const {
+  EP_INLINE void loop(Accumulators<T>& acc, Stage<T> stage, int stages, int skipped, Prepare prepare) const {
     u32 previous = 0;
     int i = 0;
     const auto next = [&] {
       previous = stage.empty();
       stage.advance();
-      return ++i < depth;
+      return ++i < stages;
     };
     if constexpr (kLayout == kTransposedBoth) {
       const u32 operands = await(stage);
@@ -155,15 +161,15 @@ class Multiplier {
         release(previous);
       } while (next());
     }
-    // The other group may queue its first steps behind these last ones.
-    if (group_.lane() == 0) mbarrier_arrive(shared_address(&control().turn[group_.index ^ 1]));
+    // The other warpgroup may queue its first steps behind these last ones.
+    if (warpgroup_.lane() == 0) mbarrier_arrive(shared_address(&control<T>().turn[warpgroup_.index ^ 1]));
     wgmma_wait<0>();
     release(previous);
   }
 
   const Context& context_;
-  const Stream& stream_;
-  Group group_;
+  const Pass& pass_;
+  Warpgroup warpgroup_;
 };
 
 }  // namespace ep

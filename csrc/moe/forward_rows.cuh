@@ -5,36 +5,41 @@
 
 namespace ep {
 
-struct ForwardRows : ForwardOrder {
-  // `m` is this group's first feature in GEMM 2.
-  EP_INLINE void write(const Output& output, const Task& task, const RowWords& origins, int m) const {
+template <class T>
+struct ForwardRows : ForwardOrder<T> {
+  using ForwardOrder<T>::context, ForwardOrder<T>::p, ForwardOrder<T>::kGateUp;
+
+  // `m` is this warpgroup's first feature in GEMM 2.
+  EP_INLINE void write(const Output<T>& output, const Task& task, const RowWords<T>& origins, int m) const {
     if (task.phase == kGateUp) {
-      write_activations(origins.group, output, task);
+      write_activations(origins.warpgroup, output, task);
     } else {
-      push_results(context, p.stream, output, task, origins, m);
+      push_results(context, p.pass, output, task, origins, m);
     }
   }
 
+  EP_INLINE void run_side(const Task& task, Warpgroup warpgroup) const {
+    const auto [ring, features, first] = this->rows_to_narrow(task);
+    this->narrowing(task, warpgroup).run(ElementRows{ring + first * features, features});
+  }
+
  private:
-  EP_INLINE void write_activations(Group group, const Output& output, const Task& task) const {
-    const Stream& s = p.stream;
-    u16* ring = p.activation_ring + (i64(task.window % p.activation_windows) * s.window_rows + task.n) * kIntermediate;
-    u16* saved = s.saved + i64(task.first_row) * 2 * kIntermediate;
-    const int kept = s.saved_rows - task.first_row;
-    read_gate_up(group, output, task, [&](int row, int feature, bool inside, const GateUp& hidden) {
+  EP_INLINE void write_activations(Warpgroup warpgroup, const Output<T>& output, const Task& task) const {
+    const Pass& pass = p.pass;
+    u16* ring =
+        p.activation_ring + (i64(task.window % p.activation_windows) * pass.window_rows + task.n) * kIntermediate;
+    u16* saved = pass.saved + i64(task.first_row) * T::kPreWidth;
+    const int kept = this->p.saved_rows - task.first_row;
+    read_gate_up<T>(warpgroup, output, task, [&](int row, int feature, bool inside, const GateUp<T>& pre) {
       if (!inside) return;
       float values[8];
 #pragma unroll
-      for (int i = 0; i < 8; ++i) values[i] = activate(s.activation, hidden.gate(i), hidden.up(i)).value;
-      if constexpr (kWeightBits == 4) {
-        store_for_fp4(ring + row * kIntermediate + feature / 32 * 32, feature / 8 % 4, pack(values));
-      } else {
-        store(ring + row * kIntermediate + feature, pack(values));
-      }
+      for (int i = 0; i < 8; ++i) values[i] = pre.activate(pass.activation, i).value;
+      T::store_piece(ring + row * kIntermediate, feature, pack(values));
       if (row >= kept) return;
 #pragma unroll
-      for (int i = 0; i < 2; ++i)
-        store_streaming(saved + row * 2 * kIntermediate + GateUp::column(feature, i), hidden.piece[i]);
+      for (int i = 0; i < T::kProjections; ++i)
+        store_streaming(saved + row * T::kPreWidth + GateUp<T>::column(feature, i), pre.piece[i]);
     });
   }
 };

@@ -1,15 +1,18 @@
-// The gradients of weights and biases: sums over an expert's rows of outer products.
+// The gradients of matrices, biases and adapters: sums over an expert's rows of outer products.
 //
 // An expert with several windows carries float32 sums from each to the next, so its bits depend on the counts alone.
+// A call in chunks carries them from one launch to the next in the same way.
 #pragma once
 
 #include "moe/steps.cuh"
 
 namespace ep {
 
+template <class T>
 struct Products {
-  enum { kIndexMask = 3, kOpens = 4, kCloses = 8 };
+  static constexpr int kIndexMask = (T::kAdapted ? kMostProducts : 4) - 1;  // in a task's flags, beside its window's
 
+  const Context& context;
   const BackwardParams& p;
 
   EP_INLINE void describe(Task& task, const Window& window, int index) const {
@@ -19,7 +22,7 @@ struct Products {
     const Product& product = p.products[which];
     index -= product.first_task;
     // The shorter side changes fastest: it is the one that stays in L2 while the other streams past.
-    const int ms = tickets_for(p.stream, EP_CEIL_DIV(product.m, kTileFeatures)), ns = EP_CEIL_DIV(product.n, kTileRows);
+    const int ms = tickets_for(p.pass, EP_CEIL_DIV(product.m, kTileFeatures)), ns = EP_CEIL_DIV(product.n, kTileRows);
     const bool m_fastest = product.m <= product.n;
     const int lap = m_fastest ? ms : ns, slow = u32(index) / lap, fast = index - slow * lap;
     task.m = m_fastest ? fast : slow;
@@ -27,53 +30,123 @@ struct Products {
     task.width = min(kTileRows, EP_CEIL_DIV(product.n - task.n, kBox) * kBox);
     task.first_row = window.first_row;
     task.rows = window.rows;
-    task.depth = max(EP_CEIL_DIV(window.rows, kBox), 1);
-    task.flags = which | window.opens * kOpens | window.closes * kCloses;
+    task.stages = max(EP_CEIL_DIV(window.rows, kBox), 1);
+    task.flags = which | window.flags;
   }
 
   // The last stage ends at the last row. So the first begins before row 0, where TMA reads zeros, and no ring is
   // padded.
-  EP_INLINE Operands operands(const Task& task) const {
-    Operands operands = Operands::of(task, kTransposedBoth, of(task).a_map, of(task).b_map);
-    operands.first_k = task.rows - task.depth * kBox;
+  EP_INLINE Operands<T> operands(const Task& task) const {
+    Operands<T> operands = Operands<T>::of(task, kTransposedBoth, of(task).a_map, of(task).b_map);
+    operands.first_depth = task.rows - task.stages * kBox;
     return operands;
   }
 
-  EP_INLINE void run(const Multiplier& multiplier, const Task& task, int number, Group group) const {
-    Accumulators acc;
-    multiplier.multiply<kTransposedBoth>(acc, task, [&] { return operands(task); }, number);
+  EP_INLINE void run(const Multiplier<T>& multiplier, const Task& task, int number, Warpgroup warpgroup) const {
+    if ((task.flags & (kOpens | kCloses)) == kCloses && inside(task)) prefetch_carry(task, warpgroup);
+    Accumulators<T> acc;
+    multiplier.template multiply<kTransposedBoth>(acc, task, [&] { return operands(task); }, number);
     if (!inside(task)) return;
-    float* carried = carry(task) + group.thread;
-    if (!(task.flags & kOpens)) {
-      acc.each([&](float& sum, int i) { sum += load_float_shared_by_sms(carried + i * kGroupThreads); });
+    float* carried = carry(task) + warpgroup.thread;
+    if (!(task.flags & kCloses)) {
+      if (task.flags & kOpens) return acc.each([&](float& sum, int i) { carried[i * kWarpgroupThreads] = sum; });
+      return acc.each([&](float& sum, int i) { add_to(carried + i * kWarpgroupThreads, sum); });
     }
-    if (!(task.flags & kCloses)) return acc.each([&](float& sum, int i) { carried[i * kGroupThreads] = sum; });
+    if (!(task.flags & kOpens)) {
+      acc.each([&](float& sum, int i) { sum += load_float_shared_by_sms(carried + i * kWarpgroupThreads); });
+    }
     const Product& product = of(task);
+    if (is_borrowed<T>(p.pass, task.expert)) return send_to_lender(acc, task, warpgroup);
+    if (T::kAdapted && product.thin.data) return write_thin(acc, task, warpgroup);
+    if (product.sums) return add_to_sums(acc, task, warpgroup);
     const int m = task.m * kTileFeatures, stride = product.m;
     u16* out = product.out + (i64(task.expert) * product.n + task.n) * stride + m;
-    Output(group, acc).write(min(kTileRows, product.n - task.n), stride - m, [&](int row) {
+    Output<T>(warpgroup, acc).write(min(kTileRows, product.n - task.n), stride - m, [&](int row) {
       return out + row * stride;
     });
   }
 
-  // One buffer serves every carry, so windows that have one take turns.
+  // One buffer may serve several experts' carries, so windows that have one take turns.
   EP_INLINE Goal carry_goal(const Window& window) const {
-    return {&p.stream.summary->carried, window.carry * p.product_tasks * p.stream.blocks};
+    return {&p.pass.summary->carried, window.carry * p.product_tasks * p.pass.cluster_blocks};
   }
 
   EP_INLINE void signal_carry(const Task& task) const {
-    if (~task.flags & (kOpens | kCloses)) count_release(&p.stream.summary->carried);
+    if (~task.flags & (kOpens | kCloses)) count_release(&p.pass.summary->carried);
   }
 
  private:
   EP_INLINE const Product& of(const Task& task) const { return p.products[task.flags & kIndexMask]; }
 
+  EP_INLINE void send_to_lender(const Accumulators<T>& acc, const Task& task, Warpgroup warpgroup) const {
+    const Product& product = of(task);
+    const Loan& loan = p.pass.spares.loans->borrowed[task.expert - p.pass.spares.first];
+    const int across = patches_across(product), first = task.m * kTileFeatures / kPatchFeatures + warpgroup.warp();
+    float* patch = on_rank<float>(context, loan.lender, p.inboxes) + loan.inbox * p.inbox_floats + product.first_owed +
+                   (i64(task.n / kPatchLines) * across + first) * kPatchFloats + warpgroup.lane() * 4;
+#pragma unroll
+    for (int j = 0; j < kTileRows / kPatchLines; ++j, patch += across * kPatchFloats) {
+      if (task.n + j * kPatchLines >= product.n) break;
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const float* sums = &acc.sum[half][4 * j];
+        const int further = half * kBox / kPatchFeatures;
+        if (first + further >= across) continue;
+        store_streaming(patch + further * kPatchFloats, {{__float_as_uint(sums[0]), __float_as_uint(sums[1]),
+                                                          __float_as_uint(sums[2]), __float_as_uint(sums[3])}});
+      }
+    }
+  }
+
+  // It has too few lines to be worth turning through shared memory.
+  EP_INLINE void write_thin(const Accumulators<T>& acc, const Task& task, Warpgroup warpgroup) const {
+    const Product& product = of(task);
+    const int m = task.m * kTileFeatures + warpgroup.warp() * 16 + warpgroup.lane() / 4, n = warpgroup.lane() % 4 * 2;
+#pragma unroll
+    for (int j = 0; j < kMostRanks / 8; ++j) {
+      if (8 * j >= product.n) break;
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const int half = i / 4, feature = m + half * kBox + i / 2 % 2 * 8, line = n + 8 * j + i % 2;
+        if (feature < product.m && line < product.n)
+          store(product.thin, thin_place(product, task.expert, line, feature), acc.sum[half][4 * j + i % 4]);
+      }
+    }
+  }
+
+  // Each sum gets one term in a call, so their order is that of the calls.
+  EP_INLINE void add_to_sums(Accumulators<T>& acc, const Task& task, Warpgroup warpgroup) const {
+    if (task.rows == 0 && task.flags & kOpens) return;
+    const Product& product = of(task);
+    const int m = task.m * kTileFeatures + warpgroup.warp() * 16 + warpgroup.lane() / 4;
+    const int n = task.n + warpgroup.lane() % 4 * 2, features = product.m - m;
+    float* line = product.sums + (i64(task.expert) * product.n + n) * product.m + m;
+#pragma unroll
+    for (int j = 0; j < kTileRows / 8; ++j, line += 8 * product.m) {
+      if (n + 8 * j >= product.n) break;
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const int half = i / 2 % 2, q = i % 2, c = i / 4, feature = half * kBox + q * 8;
+        if (feature < features) add_to(line + c * product.m + feature, acc.sum[half][4 * j + 2 * q + c]);
+      }
+    }
+  }
+
   // With an odd number of tiles, the second block of the last cluster has none.
   EP_INLINE bool inside(const Task& task) const { return task.m * kTileFeatures < of(task).m; }
 
   EP_INLINE float* carry(const Task& task) const {
-    const i64 tile = of(task).first_tile + task.n / kTileRows * EP_CEIL_DIV(of(task).m, kTileFeatures) + task.m;
-    return p.carries + tile * kTileFeatures * kTileRows;
+    const int first = min(task.expert, p.own_carries) * p.carry_tiles;
+    return carry_tile(p.carries, first, of(task), task.n, task.m * kTileFeatures);
+  }
+
+  // Before the main loop, so that the epilogue does not wait on device memory.
+  EP_INLINE void prefetch_carry(const Task& task, Warpgroup warpgroup) const {
+    constexpr int kLine = 32;  // floats
+    const float* carried = carry(task);
+#pragma unroll 1
+    for (int i = warpgroup.thread * kLine; i < kTileFeatures * kTileRows; i += kWarpgroupThreads * kLine)
+      prefetch_l2(carried + i);
   }
 };
 

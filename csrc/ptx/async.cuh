@@ -99,8 +99,16 @@ EP_INLINE void await_previous_kernel() { asm volatile("griddepcontrol.wait;" :::
 
 EP_INLINE void let_next_kernel_launch() { asm volatile("griddepcontrol.launch_dependents;"); }
 
+// From sm_120 on, a bulk copy that may target another block of the cluster becomes a system call.
+#if __CUDA_ARCH__ >= 1200
+#define EP_OWN_SHARED "shared::cta"
+#else
+#define EP_OWN_SHARED "shared::cluster"
+#endif
+
 EP_INLINE void bulk_load(u32 target, const void* source, int bytes, u32 barrier) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(target),
+  asm volatile("cp.async.bulk." EP_OWN_SHARED
+               ".global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(target),
                "l"(source), "r"(bytes), "r"(barrier)
                : "memory");
 }

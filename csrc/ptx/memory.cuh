@@ -35,12 +35,21 @@ EP_INLINE int load_relaxed(const int* address) {
   return value;
 }
 
+EP_INLINE void store_release(int* address, int value) {
+  asm volatile("st.release.gpu.global.u32 [%0], %1;" ::"l"(address), "r"(value) : "memory");
+}
+
 EP_INLINE void count_release(int* counter) {
   asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(counter) : "memory");
 }
 
 EP_INLINE void count_relaxed(int* counter) {
   asm volatile("red.relaxed.gpu.global.add.s32 [%0], 1;" ::"l"(counter) : "memory");
+}
+
+// Nothing comes back, so it does not wait for the old value.
+EP_INLINE void add_to(float* sum, float value) {
+  asm volatile("red.relaxed.gpu.global.add.f32 [%0], %1;" ::"l"(sum), "f"(value));
 }
 
 // Past L1, which is not coherent: for data that another SM wrote during this kernel.
@@ -51,6 +60,12 @@ EP_INLINE Vector load_shared_by_sms(const void* address) {
                : "l"(address)
                : "memory");
   return v;
+}
+
+EP_INLINE uint2 load_pair_shared_by_sms(const void* address) {
+  uint2 pair;
+  asm volatile("ld.global.cg.v2.u32 {%0, %1}, [%2];" : "=r"(pair.x), "=r"(pair.y) : "l"(address) : "memory");
+  return pair;
 }
 
 EP_INLINE float load_float_shared_by_sms(const float* address) {
@@ -103,6 +118,12 @@ EP_INLINE int sm_id() {
   int id;
   asm volatile("mov.u32 %0, %%smid;" : "=r"(id));
   return id;
+}
+
+EP_INLINE int dynamic_shared_bytes() {
+  int bytes;
+  asm("mov.u32 %0, %%dynamic_smem_size;" : "=r"(bytes));
+  return bytes;
 }
 
 EP_INLINE int lane_id() { return threadIdx.x % 32; }

@@ -24,6 +24,16 @@ EP_INLINE u32 multiply_pairs(u32 a, u32 b) {
   return a;
 }
 
+// Hides from the compiler where `bits` came from, and keeps their computation ahead of later instructions.
+EP_INLINE void pin(u32& bits) { asm volatile("" : "+r"(bits)); }
+
+// Each of the four low nibbles of `selectors` picks one of eight bytes or, from 8 on, spreads that byte's sign bit.
+EP_INLINE u32 pick_bytes(u32 low, u32 high, u32 selectors) {
+  u32 picked;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(picked) : "r"(low), "r"(high), "r"(selectors));
+  return picked;
+}
+
 // Free, since a multiply can select halves.
 EP_INLINE u32 repeat_half(u32 pair, bool high) {
   u32 low_twice, high_twice;
@@ -54,8 +64,7 @@ EP_INLINE Vector expand_fp4(u32 nibbles, u32 exponent) {
   Vector result;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    u32 pair;  // selector 8 spreads a sign bit, which is 0
-    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(pair) : "r"(even), "r"(odd), "r"(0x8480 + i * 0x101));
+    const u32 pair = pick_bytes(even, odd, 0x8480 + i * 0x101);  // The sign bits are 0.
     result.word[i] = multiply_pairs(multiply_pairs(place_nibbles(pair, 0), kFp4Rebias), fp4_scale(exponent));
   }
   return result;
@@ -66,9 +75,9 @@ EP_INLINE Vector expand_fp4(u32 nibbles, u32 exponent) {
 constexpr float kFp4Shortfall = EP_HALF ? 1.f : 4294967296.f;
 
 EP_INLINE Vector expand_fp4_quickly(u32 nibbles, u32 exponents, int which) {
-  const u32 two_scales = __byte_perm(exponents, 0, which % 2 ? 0x4341 : 0x4240) * 128;
+  const u32 two_scales = __byte_perm(exponents, 0, which / 2 ? 0x4342 : 0x4140) * 128;
   const u32 scale = EP_HALF ? fp4_scale(exponents >> 8 * which & 0xff)
-                            : repeat_half(multiply_pairs(two_scales, 0x6e806e80), which / 2);  // 2 ^ (126 - 32)
+                            : repeat_half(multiply_pairs(two_scales, 0x6e806e80), which % 2);  // 2 ^ (126 - 32)
   Vector result;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
@@ -79,13 +88,44 @@ EP_INLINE Vector expand_fp4_quickly(u32 nibbles, u32 exponents, int which) {
 }
 
 // Stores piece `q` of a `block` of 32 values of a row. wgmma gives lane q of a quad words q, q + 4, q + 8 and q + 12 of
-// the block to multiply, so those get the pairs that the lane expands out of order from word q of 32 weights.
+// the block to multiply, so those get the pairs that the lane expands out of order from word q of 32 nibbles.
 EP_INLINE void store_for_fp4(void* block, int q, const Vector& piece) {
 #pragma unroll
   for (int i = 0; i < 4; ++i)
     static_cast<u32*>(block)[q + 4 * i] =
         __byte_perm(piece.word[i / 2], piece.word[i / 2 + 2], i % 2 ? 0x7632 : 0x5410);
 }
+
+// Turns nibbles that share an exponent into e5m2, in the `unit` of a `largest` exponent.
+class Fp4Table {
+ public:
+  // e5m2 holds FP4's sizes as normal numbers at 27 exponents. One that is further below the largest counts as the last.
+  static constexpr int kRange = 26;
+
+  EP_INLINE Fp4Table(int exponent, int largest) {
+    const u32 raise = max(exponent + (kRange - largest), 0);
+    low_ = 0x0a080400 + raise * 0x04040400;   // 0, 0.5, 1 and 1.5, times 2 ^ (raise - 13)
+    high_ = 0x12100e0c + raise * 0x04040404;  // 2, 3, 4 and 6
+  }
+
+  // Exponent 255 stands for NaN, and gives infinity.
+  static EP_INLINE float unit(int largest) { return __uint_as_float(largest << 23) * 0x1p-13f; }
+
+  // Eight nibbles, in their order.
+  EP_INLINE uint2 look_up(u32 nibbles) const {
+    u32 sizes = nibbles & 0x77777777;
+    pin(sizes);  // or its high half is masked again
+    // Even nibbles have their signs at the top of a byte once they are shifted, and odd ones as they are.
+    const auto four = [&](u32 selectors, u32 sign_order) {
+      return pick_bytes(low_, high_, selectors) | (pick_bytes(nibbles << 4, nibbles, sign_order) & 0x80808080);
+    };
+    return {four(sizes, 0x5140), four(sizes >> 16, 0x7362)};
+  }
+
+ private:
+  u32 low_;
+  u32 high_;
+};
 
 // The scale of the 128 values that neighbouring lanes hold. A NaN or an infinity spoils that block alone.
 struct Fp8Scale {
@@ -108,6 +148,8 @@ struct Fp8Scale {
     asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high * inverse), "f"(low * inverse));
     return pair;
   }
+
+  EP_INLINE u32 quantize_four(const float* v) const { return quantize(v[0], v[1]) | u32(quantize(v[2], v[3])) << 16; }
 };
 
 }  // namespace ep

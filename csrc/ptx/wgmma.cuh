@@ -63,7 +63,7 @@ constexpr u32 kDescriptorHigh = 1u << 30 | 1024 >> 4;
   if constexpr (kN == N && kSteps == 1) EP_STEPS(EP_STEP(N)); \
   if constexpr (kN == N && kSteps == 4) EP_STEPS(EP_STEP(N) EP_STEP(N) EP_STEP(N) EP_STEP(N))
 
-// How far a descriptor moves for 16 along K, in its units of 16 bytes: 32 bytes of a line or, transposed, 16 lines.
+// How far a descriptor moves for 16 of depth, in its units of 16 bytes: 32 bytes of a line or, transposed, 16 lines.
 constexpr u32 step_of(bool transposed) { return transposed ? 128 : 2; }
 
 // d[64][kN] += a[64][16 * kSteps] * b[kN][16 * kSteps]. A transposed operand has its 64 or kN dimension contiguous.
@@ -123,6 +123,35 @@ EP_INLINE void wgmma_from_registers(float* d, const u32 (*a)[4], u32 b) {
   EP_WGMMA_REGISTERS(96);
   EP_WGMMA_REGISTERS(112);
   EP_WGMMA_REGISTERS(128);
+}
+
+// d[64][192] += a[64][16] * b[192][16], with `a` as this thread's fragment, and `b` in swizzled lines of 32 bytes.
+EP_INLINE void wgmma_one_step(float (&d)[96], const u32 (&a)[4], u32 b) {
+  asm volatile("{ .reg .b64 b; mov.b64 b, {%100, %101}; wgmma.mma_async.sync.aligned.m64n192k16.f32." EP_ELEMENT
+               "." EP_ELEMENT " {" EP_D192 "}, {%96, %97, %98, %99}, b, 1, 1, 1, 0; }"
+               : EP_BIND32(0), EP_BIND32(32), EP_BIND32(64)
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b), "n"(3u << 30 | 256 >> 4));
+}
+
+#define EP_FP8_REGISTER_STEP(N, a, add)   \
+  "mov.b64 b, {y, %49}; add.u32 y, y, 2;" \
+  "wgmma.mma_async.sync.aligned.m64n" #N "k32.f32.e5m2.e4m3 {" EP_D##N "}, {" a "}, b, " #add ", 1, 1;"
+#define EP_FP8_REGISTERS(N)                                                                                          \
+  if constexpr (kN == N)                                                                                             \
+  asm volatile("{ .reg .b64 b; .reg .b32 y; mov.b32 y, %48;" EP_FP8_REGISTER_STEP(N, "%32, %33, %34, %35", 0)        \
+                   EP_FP8_REGISTER_STEP(N, "%36, %37, %38, %39", 1) EP_FP8_REGISTER_STEP(N, "%40, %41, %42, %43", 1) \
+                       EP_FP8_REGISTER_STEP(N, "%44, %45, %46, %47", 1) "}"                                          \
+               : EP_BIND32(0)                                                                                        \
+               : EP_PASS4(0), EP_PASS4(1), EP_PASS4(2), EP_PASS4(3), "r"(b), "n"(kDescriptorHigh))
+
+// d[64][kN] = a[64][128] * b[kN][128], with `b` in e4m3, and `a` in e5m2 as this thread's fragments of four steps.
+template <int kN>
+EP_INLINE void wgmma_fp8_from_registers(float* d, const u32 (*a)[4], u32 b) {
+  static_assert(kN % 16 == 0 && kN >= 16 && kN <= 64);
+  EP_FP8_REGISTERS(16);
+  EP_FP8_REGISTERS(32);
+  EP_FP8_REGISTERS(48);
+  EP_FP8_REGISTERS(64);
 }
 
 // These move four matrices of 8 lines of 16 bytes. Lane l gives the address of line l % 8 of matrix l / 8, and has word

@@ -6,25 +6,26 @@
 
 namespace ep {
 
+template <class T>
 class WarpOutput {
  public:
-  EP_INLINE WarpOutput(Group group, const Task& task)
-      : lane_(group.lane()),
-        first_row_(group.index * kBox + group.warp() * 16),
+  EP_INLINE WarpOutput(Warpgroup warpgroup, const Task& task)
+      : lane_(warpgroup.lane()),
+        first_row_(warpgroup.index * kBox + warpgroup.warp() * 16),
         rows_(task.rows - first_row_),
-        staging_(shared().transposed[group.index] + group.warp() * 16 * kLineBytes) {}
+        staging_(shared<T>().transposed[warpgroup.index] + warpgroup.warp() * 16 * kLineBytes) {}
 
   EP_INLINE int first_row() const { return first_row_; }
   EP_INLINE int rows() const { return rows_; }
 
   // Lane r has the `target` of row r, where `features` remain.
-  EP_INLINE void write_sums(const Accumulators& acc, u16* target, int features) const {
+  EP_INLINE void write_sums(const Accumulators<T>& acc, u16* target, int features) const {
     char* targets[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i)
       targets[i] = reinterpret_cast<char*>(__shfl_sync(kAllLanes, reinterpret_cast<i64>(target), row_read(i)));
 #pragma unroll
-    for (int line = 0; line < 2 * kPart / kBox; ++line) {
+    for (int line = 0; line < 2 * T::kPart / kBox; ++line) {
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
         const float* s = &acc.sum[line / 2][line % 2 * 32 + j * 8];
@@ -37,19 +38,22 @@ class WarpOutput {
     }
   }
 
-  // A tile is exactly one block of 128 activations, and a quad of lanes holds a row's. The addresses are row 0's.
-  EP_INLINE void write_activations(const Accumulators& acc, const Activation& activation, char* target, float* scales,
-                                   int features) const {
-    constexpr int kValues = kPart / 4;
+  // A tile is exactly this many blocks of 128 activations.
+  static constexpr int kBlocks = 2 / T::kProjections;
+
+  // Writes one `block`, of which a quad of lanes holds a row's values. The addresses are row 0's.
+  EP_INLINE void write_activations(const Accumulators<T>& acc, int block, const Activation& activation, char* target,
+                                   float* scales, int features) const {
+    constexpr int kValues = T::kPart / 4;
 #pragma unroll
     for (int q = 0; q < 2; ++q) {
       float values[kValues];
 #pragma unroll
       for (int n = 0; n < kValues; ++n) {
-        const int i = (kInterleaved ? n % 16 * 4 : n / 2 * 4 + n % 2) + 2 * q;
-        const Vector rounded = {
-            {kInterleaved ? pack(acc.sum[n / 16][i], acc.sum[n / 16][i + 1]) : pack(acc.sum[0][i], acc.sum[1][i])}};
-        values[n] = activate(activation, element(rounded, 0), element(rounded, 1)).value;
+        const int i = (T::kInterleaved ? n % 16 * 4 : n / 2 * 4 + n % 2) + 2 * q;
+        const Vector rounded = {{T::kInterleaved ? pack(acc.sum[n / 16][i], acc.sum[n / 16][i + 1])
+                                                 : pack(acc.sum[block][i], acc.sum[T::kGated ? 1 : block][i])}};
+        values[n] = T::Functor::of(activation, element(rounded, 0), element(rounded, 1)).value;
       }
       const Fp8Scale scale(values);
       const int row = lane_ / 4 + 8 * q;
@@ -58,7 +62,7 @@ class WarpOutput {
       for (int n = 0; n < kValues; n += 2) {
         const u16 pair = scale.quantize(values[n], values[n + 1]);
         char* eight = at(row, n / 4) + n % 4 * 4;
-        if constexpr (kInterleaved) {
+        if constexpr (T::kInterleaved) {
           eight[lane_ % 4] = char(pair), eight[lane_ % 4 + 4] = char(pair >> 8);
         } else {
           reinterpret_cast<u16*>(eight)[lane_ % 4] = pair;

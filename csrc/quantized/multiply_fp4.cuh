@@ -1,21 +1,36 @@
-// The MXFP4 main loop. Weights are expanded in registers, which is where wgmma then takes them from.
+// The MXFP4 main loop. Matrices are expanded in registers, which is where wgmma then takes them from.
 // Both warpgroups work on every stage, one part each, since expanding costs more than multiplying a few rows.
 //
-// A lane expands the eight weights of one word, which are not the eight that wgmma expects of it. Rather than move
-// weights between lanes, the rows are stored in the matching order: see `store_for_fp4`.
+// A lane expands the eight values of one word, which are not the eight that wgmma expects of it. Rather than move
+// values between lanes, the rows are stored in the matching order: see `store_for_fp4`.
 #pragma once
 
 #include "gemm/multiply.cuh"
+#include "quantized/exponents.cuh"
 
 namespace ep {
 
-// A thread's share of a stage's weights.
-class Fp4Weights {
+struct Fp4Choices : Defaults {
+  static constexpr bool kCooperative = true;
+  static constexpr int kMatrixBits = 4;
+  static constexpr bool kHasExtras = true;
+  struct alignas(16) Extras {
+    StageExponents<1> exponents;  // A second set would take the room that pulls need.
+  };
+
+  static EP_INLINE void store_piece(u16* row, int feature, const Vector& piece) {
+    store_for_fp4(row + feature / 32 * 32, feature / 8 % 4, piece);
+  }
+};
+
+// A thread's share of a stage's matrix.
+template <class T>
+class Fp4Matrix {
  public:
   // Its lines begin `shift` bits into their words of exponents.
-  EP_INLINE Fp4Weights(Group group, u32 shift) : shift_(shift) {
-    const u32 first_line = group.index * kPart + group.warp() * 16, lane = group.lane();
-    // Lanes point at 16 lines of two blocks of 32 weights, through TMA's 64-byte swizzle.
+  EP_INLINE Fp4Matrix(Warpgroup warpgroup, u32 shift) : shift_(shift) {
+    const u32 first_line = warpgroup.index * T::kPart + warpgroup.warp() * 16, lane = warpgroup.lane();
+    // Lanes point at 16 lines of two blocks of 32 values, through TMA's 64-byte swizzle.
     own_ = (first_line + lane % 16) * kPackedLine + (lane / 16 ^ lane / 2 % 4) * 16;
     own_exponents_ = (first_line + lane / 4) * kScaleWords;
   }
@@ -29,14 +44,14 @@ class Fp4Weights {
     u32 a[2][4][4];
   };
 
-  EP_INLINE Packed read(const Stage& stage, int slab) const {
+  EP_INLINE Packed read(const Stage<T>& stage, int slab) const {
     Packed packed;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       load_matrices(packed.nibbles[half], stage.a() + (own_ ^ slab * 32) + half * kBox * kPackedLine);
 #pragma unroll
       for (int q = 0; q < 2; ++q) {
-        const u32* words = control().scales[stage.index].weights + own_exponents_ + (half * kBox + q * 8) * kScaleWords;
+        const u32* words = exponents_in(stage) + own_exponents_ + (half * kBox + q * 8) * kScaleWords;
         packed.exponents[half][q] = kScaleWords == 1 ? words[0] : __funnelshift_r(words[0], words[1], shift_);
       }
     }
@@ -56,40 +71,40 @@ class Fp4Weights {
   }
 
  private:
-  static constexpr int kPackedLine = kDepth / 2;
+  static constexpr int kPackedLine = T::kStageDepth / 2;
 
   u32 shift_;
   u32 own_;
   u32 own_exponents_;
 };
 
-// A slab of weights is read before the steps of the one before it are queued, and expanded after.
-template <int kWidth>
-EP_INLINE void fp4_loop(const Multiplier& multiplier, const Fp4Weights& weights, Accumulators& acc, Stage stage,
-                        int depth) {
-  const auto queue = [&](const Fp4Weights::Expanded& expanded, u32 rows) {
+// A slab of the matrix is read before the steps of the one before it are queued, and expanded after.
+template <int kWidth, class T>
+EP_INLINE void fp4_loop(const Multiplier<T>& multiplier, const Fp4Matrix<T>& matrix, Accumulators<T>& acc,
+                        Stage<T> stage, int stages) {
+  const auto queue = [&](const typename Fp4Matrix<T>::Expanded& expanded, u32 rows) {
     wgmma_fence();
     wgmma_from_registers<kWidth>(acc.sum[0], expanded.a[0], rows);
     wgmma_from_registers<kWidth>(acc.sum[1], expanded.a[1], rows);
     wgmma_commit();
   };
   multiplier.await(stage);
-  Fp4Weights::Expanded first = weights.expand(weights.read(stage, 0), 0);
+  auto first = matrix.expand(matrix.read(stage, 0), 0);
 #pragma unroll 1
   do {
     const u32 rows = describe_operand(stage.b()), empty = stage.empty();
-    Fp4Weights::Packed packed = weights.read(stage, 1);
+    auto packed = matrix.read(stage, 1);
     queue(first, rows);
-    const Fp4Weights::Expanded second = weights.expand(packed, 1);
+    const auto second = matrix.expand(packed, 1);
     // After the last stage this reads the same again, which is cheaper than a branch.
-    if (--depth > 0) stage.advance();
+    if (--stages > 0) stage.advance();
     multiplier.await(stage);
-    packed = weights.read(stage, 0);
-    queue(second, rows + kSlabBytes / 16);
+    packed = matrix.read(stage, 0);
+    queue(second, rows + T::kSlabBytes / 16);
     wgmma_wait<0>();
     multiplier.release(empty);
-    first = weights.expand(packed, 0);
-  } while (depth > 0);
+    first = matrix.expand(packed, 0);
+  } while (stages > 0);
 #pragma unroll
   for (int i = 0; i < kWidth; ++i) {
     float& sum = acc.sum[i % 2][i / 2];

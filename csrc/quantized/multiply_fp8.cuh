@@ -1,20 +1,34 @@
-// The FP8 main loop. Every 128 values of K have scales of their own, so each stage's products are scaled and added in
-// float32. Both warpgroups work on every stage: while one scales, the other has the tensor cores.
+// The FP8 main loop. Every 128 values of depth have scales of their own, so each stage's products are scaled and added
+// in float32. Both warpgroups work on every stage: while one scales, the other has the tensor cores.
 //
-// Here alone the routed rows are the 64-row operand, half of them per group, since a thread then has just two row
+// Here alone the routed rows are the 64-row operand, half of them per warpgroup, since a thread then has just two row
 // scales. Entry [part][4 * j + 2 * q + c] of the sums is feature 8 * j + 2 * (lane % 4) + c of row lane / 4 + 8 * q.
 #pragma once
 
 #include "gemm/multiply.cuh"
+#include "quantized/formats.cuh"
 
 namespace ep {
 
-// `kSplit` lines into the second part, its weights may pass into the next block of scales.
-template <int kSplit>
-EP_INLINE void fp8_loop(const Multiplier& multiplier, const Task& task, Group group, Accumulators& acc) {
-  Stage stage = first_stage(task);
-  int left = uniform(task.depth);
-  if (uniform(task.rows) <= group.index * kBox) {
+struct Fp8Choices : Defaults {
+  static constexpr bool kCooperative = true;
+  static constexpr int kMatrixBits = 8;
+  static constexpr int kRowBits = 8;
+  static constexpr bool kHasExtras = true;
+  struct alignas(16) Extras {  // the stage's scales
+    float rows[kCooperativeRows];
+    float matrix[3];  // at the start of each part, and at the end of the second
+  };
+
+  static EP_INLINE int scale_place(int row) { return row; }
+};
+
+// `kSplit` lines into the second part, the matrix may pass into the next block of scales.
+template <int kSplit, class T>
+EP_INLINE void fp8_loop(const Multiplier<T>& multiplier, const Task& task, Warpgroup warpgroup, Accumulators<T>& acc) {
+  Stage<T> stage = first_stage<T>(task);
+  int left = uniform(task.stages);
+  if (uniform(task.rows) <= warpgroup.index * kBox) {
 #pragma unroll 1
     for (; left > 0; --left, stage.advance()) {
       multiplier.await(stage);
@@ -22,30 +36,30 @@ EP_INLINE void fp8_loop(const Multiplier& multiplier, const Task& task, Group gr
     }
     return;
   }
-  const int row = group.index * kBox + group.warp() * 16 + group.lane() / 4;
-  float products[Accumulators::kEach] = {};  // one set for both parts, or ptxas overlaps them and spills
+  const int row = warpgroup.index * kBox + warpgroup.warp() * 16 + warpgroup.lane() / 4;
+  float products[Accumulators<T>::kEach] = {};  // one set for both parts, or ptxas overlaps them and spills
   u32 operands;
-  float of_row[2], of_weights[3];
+  float of_row[2], of_matrix[3];
   const auto begin_stage = [&] {
     operands = multiplier.await(stage);
-    const StageScales& scales = control().scales[stage.index];
+    const auto& scales = stage.extras();
     of_row[0] = scales.rows[row], of_row[1] = scales.rows[row + 8];
 #pragma unroll
-    for (int i = 0; i < 3; ++i) of_weights[i] = __uint_as_float(scales.weights[i]);
+    for (int i = 0; i < 3; ++i) of_matrix[i] = scales.matrix[i];
   };
   begin_stage();
 #pragma unroll 1
   do {
-    const u32 weights = operands, rows = operands + (2 * kPartBytes + group.index * kBoxBytes) / 16;
+    const u32 matrix = operands, rows = operands + (2 * T::kPartBytes + warpgroup.index * kBoxBytes) / 16;
     const u32 empty = stage.empty();
 #pragma unroll
     for (int part = 0; part < 2; ++part) {
       wgmma_fence();
-      wgmma_fp8(products, rows, weights + part * kPartBytes / 16);
+      wgmma_fp8(products, rows, matrix + part * T::kPartBytes / 16);
       wgmma_commit();
       float scales[2][2];  // before the split and after it, for each row
 #pragma unroll
-      for (int i = 0; i < 4; ++i) scales[i / 2][i % 2] = of_weights[part + part * (i / 2)] * of_row[i % 2];
+      for (int i = 0; i < 4; ++i) scales[i / 2][i % 2] = of_matrix[part + part * (i / 2)] * of_row[i % 2];
       if (part == 1) {  // The next stage's latencies hide behind these products.
         stage.advance();
         if (--left > 0) begin_stage();
@@ -53,7 +67,7 @@ EP_INLINE void fp8_loop(const Multiplier& multiplier, const Task& task, Group gr
       wgmma_wait<0>();
       if (part == 1) multiplier.release(empty);
 #pragma unroll
-      for (int i = 0; i < Accumulators::kEach; ++i) {
+      for (int i = 0; i < Accumulators<T>::kEach; ++i) {
         pin(products[i]);
         acc.sum[part][i] = fmaf(products[i], scales[i / 4 * 8 >= kSplit][i / 2 % 2], acc.sum[part][i]);
       }

@@ -10,7 +10,7 @@ namespace ep {
 constexpr u32 kAlarmMark = 1 << 16;
 constexpr int kFaultWords = sizeof(FaultRecord) / 2;
 constexpr int kOverdueWord = kFaultWords;  // the peer's timeout has passed, and it has yet to say whose fault that is
-static_assert(kOverdueWord < kAlarmWords && sizeof(RailState::alarm) == 4 * kAlarmWords);
+static_assert(kOverdueWord < kAlarmWords);
 
 union Alarm {
   FaultRecord fault;

@@ -4,13 +4,15 @@
 //   kThreads                                                how many threads call each `put` together
 //   void put_value(int peer, Region target, u32 value, Region source)    `source` holds the value too
 //   void put(int peer, Region target, Region source, i64 bytes, bool signalled)
-//   u32 signal()                                            how many signalled puts have landed here, ever
+//   u32 signal()                                            how many signalled puts have landed here, ever; right in
+//   kSignalBits bits
 //
 // A barrier is one round of flags, and uses no signal. An exchange is three:
 //   ready   my boxes may be written. Ranks in different ops find out here, before any row moves
 //   sent    I have issued my puts. It proves nothing about them, but tells who is absent, which a count cannot
 //   done    my signal has counted them all, so your boxes may be reused
 // One signal serves any number of peers, since nobody puts for the next exchange before this rank is ready for it.
+// Puts need no kernel once they are issued, so an *overlapped* exchange lets the GEMMs run before it says `sent`.
 //
 // A rank that dies may have reached some peers and not others, so the peer that is missed may itself be waiting. Hence
 // a roll call: a rank whose timeout passes tells its rail that it is *overdue*, and blames only a peer that does not.
@@ -21,7 +23,7 @@
 
 namespace ep {
 
-static_assert(sizeof(RailState::rounds) == 4 * kTags && sizeof(RailState::flags) == 8 * kTags);
+static_assert(sizeof(RailState::flags) == 8 * kTags);
 
 template <class Network>
 class Exchange {
@@ -29,31 +31,37 @@ class Exchange {
   EP_INLINE Exchange(const Context& context, const ExchangeParams& p, Network& network)
       : context_(context), p_(p), network_(network), state_(*own<RailState>(p.state)) {}
 
-  // Step s waits for round s - 1 and arrives at round s. Ranks that share a stream launch the steps one by one.
+  // Ranks that share a stream launch the steps one by one.
   EP_INLINE void run() {
     if (p_.first_step < 0) {
       if (threadIdx.x == 0) state_.signal = network_.signal();
       return;
     }
     bool well = enter(context_);
-    const int rounds = p_.piece_count ? 3 : 1;
-    i64 deadline = 0;
-    for (int step = p_.first_step; well && step <= p_.last_step; ++step) {
-      // `sent`, the puts and `done` have one deadline, so that the rail is overdue together however long its puts take.
-      if (step < 3 || !deadline) deadline = nanoseconds() + p_.timeout_ns;
-      // A peer that is held up inside its domain answers a roll call with its verdict, which may take a grace itself.
-      const int graces = step == 1 && p_.homeward ? 2 : 1;
-      if (step > 0 && !(well = wait(deadline, graces))) break;
-      if (step == 1 && p_.piece_count) put_pieces();
-      if (step == 2 && !(well = count_puts(deadline))) break;
-      if (step < rounds) arrive();
-    }
+    for (int step = p_.first_step; well && step <= p_.last_step; ++step) well = take(step);
     if (!well) raise_alarm();
     __syncthreads();
     if (threadIdx.x == 0) store_release_system(pulse_of(context_.status), 0);
   }
 
  private:
+  // Returns whether all is well.
+  EP_INLINE bool take(int step) {
+    // `sent`, the puts and `done` have one deadline, so that the rail is overdue together however long its puts take.
+    if (step != kAwaitDone || !deadline_) deadline_ = nanoseconds() + p_.timeout_ns;
+    // A peer that is held up inside its domain answers a roll call with its verdict, which may take a grace itself.
+    const bool after_domain = step == kPut ? p_.later : step == kCountPuts && p_.overlapped;
+    if (step != kSayReady && step != kSaySent && !wait(deadline_, 1 + after_domain)) return false;
+    if (step == kSayReady && p_.headers) sign_headers();
+    if (step == kPut && p_.piece_count) put_pieces();
+    if (step == kCountPuts) {
+      if (p_.overlapped) deadline_ = nanoseconds() + p_.timeout_ns;  // Its ranks came together only in that round.
+      if (!count_puts(deadline_) || (p_.headers && !check_signatures())) return false;
+    }
+    if (step != kPut && step != kAwaitDone) arrive();
+    return true;
+  }
+
   // The flag barrier's transport, as seen by the thread that deals with `peer`.
   struct Flags {
     const Exchange& owner;
@@ -86,10 +94,12 @@ class Exchange {
     return reinterpret_cast<T*>(p_.workspace + region);
   }
 
+  EP_INLINE int rank_of(int peer) const { return peer * context_.ranks + context_.rank; }
+
   EP_INLINE Region region_of(const void* address) const { return static_cast<const char*>(address) - p_.workspace; }
 
   EP_INLINE FlagBarrier<Flags> barrier(Flags& flags) const {
-    return {flags, p_.domain, p_.domains, p_.tag, u32(context_.op + p_.homeward * kHomeward)};
+    return {flags, p_.domain, p_.domains, p_.tag, u32(context_.op + p_.later * kHomeward)};
   }
 
   template <int kThreads = 1, class Visit>
@@ -155,21 +165,34 @@ class Exchange {
   // A peer that has faulted gives its own cause, and the first fault wins.
   EP_INLINE void blame(int peer, Sighting seen) const {
     if (seen.state == Peer::kWaiting || seen.state == Peer::kAlarmed) alarms().heed(context_, peer);
-    const int rank = peer * context_.ranks + context_.rank;
-    record_sighting(context_, rank, p_.tag, state_.rounds[p_.tag], seen, p_.timeout_ns);
+    record_sighting(context_, rank_of(peer), p_.tag, state_.rounds[p_.tag], seen, p_.timeout_ns);
   }
 
-  // Outward, the count goes too: it sizes the way home. An empty piece still signals, so every peer sends as many.
-  EP_INLINE int puts_per_peer() const { return p_.piece_count + !p_.homeward; }
+  // Outward, a header goes too. An empty piece still signals, so every peer sends as many.
+  EP_INLINE int puts_per_peer() const { return p_.piece_count + bool(p_.headers); }
+
+  EP_INLINE void sign_headers() const {
+    for_peers([&](int peer) { own<Header>(p_.headers)[p_.domains + peer].signature = p_.signature; });
+  }
+
+  // Rows of another kind have landed by now. They fit the boxes, and nothing will read them.
+  EP_INLINE bool check_signatures() const {
+    bool differs = false;
+    for_peers([&](int peer) {
+      differs |= !check_signature(context_, rank_of(peer), p_.signature, own<Header>(p_.headers)[peer].signature);
+    });
+    return !__syncthreads_or(differs);
+  }
 
   EP_INLINE void put_pieces() {
-    const int* near = own<int>(p_.counts);
-    const int* counts = p_.homeward ? near : near + p_.domains;
+    const Header* near = own<Header>(p_.headers);
     for_peers<Network::kThreads>([&](int peer) {
-      if (!p_.homeward) network_.put(peer, region_of(near + p_.domain), region_of(counts + peer), 4, true);
+      if (p_.headers)
+        network_.put(peer, region_of(near + p_.domain), region_of(near + p_.domains + peer), sizeof(Header), true);
       for (int i = 0; i < p_.piece_count; ++i) {
         const Piece& piece = p_.pieces[i];
-        const i64 block = p_.max_tokens * piece.token_bytes, bytes = counts[peer] * piece.token_bytes;
+        const i64 block = p_.max_tokens * piece.token_bytes;
+        const i64 bytes = own<Header>(piece.headers)[peer].tokens * piece.token_bytes;
         network_.put(peer, piece.target + p_.domain * block, piece.source + peer * block, bytes, true);
       }
     });
@@ -183,7 +206,7 @@ class Exchange {
       bool last;
       do {
         last = expired(deadline);
-        missing = int(network_.signal() - expected) < 0;
+        missing = int((network_.signal() - expected) << (32 - kSignalBits)) < 0;
       } while (missing && !last);
     }
     if (!__syncthreads_or(missing)) return true;
@@ -221,6 +244,7 @@ class Exchange {
   const ExchangeParams& p_;
   Network& network_;
   RailState& state_;
+  i64 deadline_ = 0;
 };
 
 }  // namespace ep

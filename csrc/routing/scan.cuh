@@ -1,4 +1,4 @@
-// Prefix sums over shared memory, and the search that inverts them.
+// What a block does with a table: reading it in batches, prefix sums, and the search that inverts those.
 #pragma once
 
 #include "layout/params.cuh"
@@ -36,6 +36,22 @@ EP_INLINE void exclusive_sums(int* sums, int n, Value value) {
   }
   if (threadIdx.x == blockDim.x - 1) sums[n] = sum;
   __syncthreads();
+}
+
+// The block calls `use(i, read(i))` for every i below n, with several reads in flight in each thread.
+template <class Read, class Use>
+EP_INLINE void in_batches(int n, Read read, Use use) {
+  constexpr int kBatch = 8;
+#pragma unroll 1
+  for (int first = threadIdx.x; first < n; first += kBatch * blockDim.x) {
+    decltype(read(0)) values[kBatch];
+#pragma unroll
+    for (int j = 0; j < kBatch; ++j) values[j] = read(min(first + j * int(blockDim.x), n - 1));
+#pragma unroll
+    for (int j = 0; j < kBatch; ++j) {
+      if (first + j * blockDim.x < n) use(first + j * blockDim.x, values[j]);
+    }
+  }
 }
 
 // The last i below n with sums[i] <= value.

@@ -4,6 +4,9 @@
 // step s holds, phase by phase, the tasks of window s - lag. A task waits only for tasks of earlier windows or phases
 // that come before it in that order, and whoever holds tickets finishes them in order. So the earliest unfinished
 // task can always run, on whichever blocks happen to be resident.
+//
+// One phase pushes results home. Among peers its tasks are spread evenly over their step, so that the link is never
+// idle for a whole phase and then swamped. They wait for no task of their own step, and none of it waits for them.
 #pragma once
 
 #include "gemm/shared.cuh"
@@ -20,19 +23,22 @@ struct alignas(16) Phase {
   int lag;
 };
 
-EP_INLINE Phase& phase_of(int phase) { return reinterpret_cast<Phase&>(control().phases[phase]); }
+template <class T>
+EP_INLINE Phase& phase_of(int phase) {
+  return reinterpret_cast<Phase&>(control<T>().phases[phase]);
+}
 
 // Tickets of `phase` in the windows before `w`. Every window has a pull ticket, even with no rows: where rows are
 // pulled, that chains the users of a ring slot.
-EP_INLINE int tickets_before(const Stream& stream, int phase, int w) {
-  const Window& window = stream.windows[w];
+template <class T>
+EP_INLINE int tickets_before(const Pass& pass, int phase, int w) {
+  const Window& window = pass.windows[w];
   const int first = *(phase == kPull ? &window.first_row : &window.first_tile);
-  const Phase f = phase_of(phase);
-  return phase == kPull ? (first >> stream.pull_shift) + w
-                        : f.per_tile * max(first - f.first_tile, 0) + f.per_window * w;
+  const Phase f = phase_of<T>(phase);
+  return phase == kPull ? (first >> pass.pull_shift) + w : f.per_tile * max(first - f.first_tile, 0) + f.per_window * w;
 }
 
-EP_INLINE int* counter(const Stream& stream, int phase, int w) { return stream.counters + w * kCounters + phase; }
+EP_INLINE int* counter(const Pass& pass, int phase, int w) { return pass.counters + w * kCounters + phase; }
 
 // A counter, and the value that it must reach.
 struct Goal {
@@ -41,12 +47,16 @@ struct Goal {
 };
 
 // All tasks of `phase` in window `w` are done; no goal if `w` is negative. Each warpgroup of a task counts.
-EP_INLINE Goal finished(const Stream& stream, int phase, int w) {
-  const int at = max(w, 0), tickets = tickets_before(stream, phase, at + 1) - tickets_before(stream, phase, at);
-  return {counter(stream, phase, at), tickets * (w < 0            ? 0
-                                                 : phase == kPull ? !kGathers
-                                                                  : stream.blocks * kGroupsPerTask)};
+template <class T>
+EP_INLINE Goal finished(const Pass& pass, int phase, int w) {
+  const int at = max(w, 0), tickets = tickets_before<T>(pass, phase, at + 1) - tickets_before<T>(pass, phase, at);
+  const int each =
+      phase == kPull ? !T::kGathers : pass.cluster_blocks * (T::is_side(phase) ? 2 : T::kWarpgroupsPerTask);
+  return {counter(pass, phase, at), tickets * (w < 0 ? 0 : each)};
 }
+
+// A hint only: it acquires nothing.
+EP_INLINE bool is_reached(Goal goal) { return __all_sync(kAllLanes, load_relaxed(goal.counter) >= goal.value); }
 
 // Each lane brings a goal of its own.
 EP_INLINE void await(const Context& context, Goal goal) {
@@ -74,44 +84,57 @@ struct Place {
 };
 
 // Locates a warp's GEMM tickets, which only grow. Each lane remembers one of 32 steps, so most cost no load.
-template <int kPhases>
+template <class T, int kPhases, int kPushing>
 class Steps {
  public:
-  EP_INLINE explicit Steps(const Stream& stream) : stream_(stream) { read(); }
+  EP_INLINE Steps(const Pass& pass, bool spreads) : pass_(pass), spreads_(spreads) { read(); }
 
   EP_INLINE Place locate(int ticket) {
     u32 beyond;
     while (!(beyond = __ballot_sync(kAllLanes, ticket < ends_[kPhases - 1]))) {
       first_ += 32;
-      if (first_ >= control().windows + phase_of(kPhases - 1).lag) return {};
+      if (first_ >= control<T>().windows + phase_of<T>(kPhases - 1).lag) return {};
       read();
     }
     const int lane = __ffs(beyond) - 1;
+    if (spreads_) ticket = in_phase_order(ticket, lane);
     int phase = 0, begin = 0;
 #pragma unroll
     for (int p = 1; p < kPhases; ++p) {
       const int start = __shfl_sync(kAllLanes, ends_[p - 1], lane);
       if (ticket >= start) phase = p, begin = start;
     }
-    return {phase, first_ + lane - phase_of(phase).lag, ticket - begin};
+    return {phase, first_ + lane - phase_of<T>(phase).lag, ticket - begin};
   }
 
  private:
+  // The ticket that has this one's task when phases follow each other. `lane` remembers its step.
+  EP_INLINE int in_phase_order(int ticket, int lane) const {
+    const int start = __shfl_sync(kAllLanes, ends_[0], lane), first = __shfl_sync(kAllLanes, ends_[kPushing - 1], lane);
+    const u32 all = __shfl_sync(kAllLanes, ends_[kPhases - 1], lane) - start;
+    const u32 pushing = __shfl_sync(kAllLanes, ends_[kPushing], lane) - first;
+    if (all >> 16) return ticket;  // The next product would overflow, and so long a step has no hurry to push.
+    const u32 share = (ticket - start) * pushing, pushed = share / all;
+    if (share - pushed * all + pushing >= all) return first + pushed;
+    return ticket - pushed + (ticket - int(pushed) < first ? 0 : pushing);
+  }
+
   EP_INLINE void read() {
     int start = 0;
     ends_[0] = 0;
 #pragma unroll
     for (int p = 1; p < kPhases; ++p) {
-      const int w = first_ + lane_id() - phase_of(p).lag, windows = control().windows;
-      const int before = tickets_before(stream_, p, min(max(w, 0), windows));
-      ends_[p] = ends_[p - 1] + tickets_before(stream_, p, min(max(w + 1, 0), windows)) - before;
+      const int w = first_ + lane_id() - phase_of<T>(p).lag, windows = control<T>().windows;
+      const int before = tickets_before<T>(pass_, p, min(max(w, 0), windows));
+      ends_[p] = ends_[p - 1] + tickets_before<T>(pass_, p, min(max(w + 1, 0), windows)) - before;
       start += before;
     }
 #pragma unroll
     for (int p = 0; p < kPhases; ++p) ends_[p] += start;
   }
 
-  const Stream& stream_;
+  const Pass& pass_;
+  bool spreads_;
   int first_ = 0;
   int ends_[kPhases];  // where this lane's step begins, then where each of its phases ends
 };

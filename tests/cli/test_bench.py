@@ -1,8 +1,12 @@
 """The benchmark's logic, with tiny shapes and the CPU in place of the card. No test here judges a time."""
 
+import importlib.machinery
 import json
 import runpy
+import sys
+import time
 from pathlib import Path
+from types import ModuleType, SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
@@ -10,7 +14,9 @@ import torch
 
 import torch_ep
 from torch_ep.cli import _bench, _layers
-from torch_ep.cli._bench import latency, links, memory, one_rank, whole_model
+from torch_ep.cli._bench import compiling, latency, links, memory, one_rank, peers, stopwatch, warm_up, whole_model
+from torch_ep.cli._bench.lineup import Lineup
+from torch_ep.cli._card import Card, Reading
 from torch_ep.cli._layers import SHAPES, Shape
 from torch_ep.cli._main import main
 from torch_ep.cli._stock import WrongResultError, Yardstick, stock_moe
@@ -24,12 +30,16 @@ class PretendCard:
 
     backend, device, name, sms, bytes_read_per_ms = "collective", CPU, "pretend", 132, 1e6
 
+    def __init__(self, seconds):
+        self.readings = []
+
     def graph(self, run):
         return run
 
-    def race(self, contenders):
-        for run in contenders.values():
+    def race(self, contenders, case=""):
+        for name, run in contenders.items():
             run()
+            self.readings.append(Reading(case, name, 1500, 700))
         return {name: float(place) for place, name in enumerate(contenders, 1)}
 
     def peak_mib(self, run):
@@ -51,6 +61,7 @@ def tiny(monkeypatch):
     monkeypatch.setattr(whole_model, "DECODE_BATCH", (4, 8))
     monkeypatch.setattr(_bench, "why_no_card", lambda: None)
     monkeypatch.setattr(_bench, "Card", PretendCard)
+    monkeypatch.setattr(warm_up, "compile_side_by_side", lambda card, jobs: None)
 
 
 def bench(capsys, *arguments):
@@ -60,7 +71,16 @@ def bench(capsys, *arguments):
 
 @pytest.mark.parametrize(
     ("section", "rows"),
-    [("forward", 6), ("training", 4), ("routing", 4), ("ranks", 2), ("copies", 4), ("scaling", 4), ("transformers", 4)],
+    [
+        ("forward", 10),
+        ("training", 4),
+        ("micro-batches", 2),
+        ("routing", 4),
+        ("ranks", 2),
+        ("copies", 4),
+        ("scaling", 4),
+        ("transformers", 4),
+    ],
 )
 def test_section(tiny, capsys, section, rows):
     if section == "transformers":
@@ -69,10 +89,8 @@ def test_section(tiny, capsys, section, rows):
     assert (status, report["errors"], len(report["sections"][section])) == (0, {}, rows)
 
 
-def test_skew_finds_the_busiest_rank(tiny, capsys):
-    status, report = bench(capsys, "--only", "skew")
-    rows = {row["routing"]: row["rows"] for row in report["sections"]["skew"]}
-    assert (status, rows["granite layer 2"]) == (0, 10038)
+def test_a_call_takes_the_slowest_rank_of_each_stage():
+    assert stopwatch.side_by_side([[[1, 5], [2, 2, 2]], [[3, 4], [1, 7, 1]]]) == [8, 11]
 
 
 def test_shapes_select_rows_and_decode_has_a_floor(tiny, capsys):
@@ -89,12 +107,118 @@ def test_quantized_has_a_floor_of_its_own_bytes_and_one_baseline(tiny, capsys, m
     compiles = []
     monkeypatch.setattr(one_rank, "compiled_stock_moe", lambda: compiles.append(None) or stock_moe)
     status, report = bench(capsys, "--only", *sections, "--shapes", "qwen3-30b-decode")
-    fp8, mxfp4 = report["sections"]["quantized"]
+    fp8, mxfp4, mixed = report["sections"]["quantized"]
     assert (status, len(compiles), fp8["format"], mxfp4["format"]) == (0, 1, "fp8", "mxfp4")
+    assert (mixed["format"], mixed["floor ms"]) == ("mxfp4+fp8", mxfp4["floor ms"])
     values = 3 * 64 * 32
     assert fp8["floor ms"] == pytest.approx(8 * (values + 2 * 4) / PretendCard.bytes_read_per_ms)
     assert mxfp4["floor ms"] == pytest.approx(8 * (values / 2 + values / 32) / PretendCard.bytes_read_per_ms)
-    assert (fp8["speed-up"], mxfp4["speed-up"]) == (3.0, 1.5)
+    assert fp8["speed-up"] == mxfp4["speed-up"] == (3.0 if "forward" in sections else 1.0)
+
+
+def test_only_the_chosen_contenders_run(tiny, capsys, monkeypatch):
+    monkeypatch.setitem(SHAPES, "mixtral", Shape(32, 64, 32, 8, 2))
+    status, report = bench(capsys, "--only", "forward", "quantized", "--shapes", "mixtral", "--contenders", "bare-bmm")
+    assert status == 0
+    assert report["readings"]["forward"] == [
+        {"case": "mixtral", "contender": name, "mhz": 1500, "watts": 700} for name in ("bare bmm", "torch_ep")
+    ]
+    cases = [reading["case"] for reading in report["readings"]["quantized"]]
+    assert cases == ["mixtral fp8", "mixtral mxfp4", "mixtral mxfp4+fp8"]
+    assert not any("speed-up" in row for rows in report["sections"].values() for row in rows)
+
+
+def test_one_token_goes_through_all_experts_and_is_timed_per_call(tiny, capsys, monkeypatch):
+    monkeypatch.setitem(SHAPES, "qwen3-30b-t1", shape := Shape(1, 64, 32, 8, 2))
+    layers = one_rank.in_turn(_layers.random_layer(shape, CPU))
+    assert sorted(torch.cat([layer.ids for layer in layers]).flatten().tolist()) == list(range(8))
+    _, report = bench(capsys, "--only", "forward", "quantized", "--shapes", "qwen3-30b-t1", "--contenders")
+    assert [row["torch_ep ms"] for rows in report["sections"].values() for row in rows] == [1 / 4] * 4
+
+
+class ThrottlingGpu:
+    """A GPU and a host in made-up time. Work takes twice as long once the card has been busy for half a second."""
+
+    def __init__(self):
+        self.now = self.free_at = 0.0
+
+    def run(self):
+        self.free_at = max(self.now, self.free_at) + (0.001 if self.free_at < 0.5 else 0.002)
+
+    def event(self, enable_timing):
+        event = SimpleNamespace(elapsed_time=lambda end: 1e3 * (end.at - event.at))
+        event.record = lambda: setattr(event, "at", self.free_at)
+        event.synchronize = lambda: setattr(self, "now", max(self.now, event.at))
+        return event
+
+    def mhz(self):
+        return 2000 if self.now < 0.5 else 1000
+
+    def watts(self):
+        return 700 * min(self.now, 1)
+
+
+def test_a_contender_is_timed_once_the_card_has_settled(monkeypatch):
+    gpu, card = ThrottlingGpu(), Card.__new__(Card)
+    vars(card).update(readings=[], seconds=1.0, _meter=gpu)
+    monkeypatch.setattr(torch.cuda, "Event", gpu.event)
+    monkeypatch.setattr(time, "perf_counter", lambda: gpu.now)
+    assert card.race({"someone": gpu.run}, "case") == {"someone": pytest.approx(2.0)}
+    assert card.readings == [Reading("case", "someone", 1000, 700)]
+    assert 2.0 < gpu.now < 2.4
+
+
+def install(monkeypatch, name, **attributes):
+    module = ModuleType(name)
+    vars(module).update(attributes, __spec__=importlib.machinery.ModuleSpec(name, None))
+    monkeypatch.setitem(sys.modules, name, module)
+
+
+def test_peers_are_checked_and_one_that_fails_loses_only_its_own_figure(tiny, capsys, monkeypatch):
+    def grouped_gemm(rows, matrices, out, expert_of_row):
+        rows, matrices = (torch_ep.dequantize(torch_ep.Quantized(*pair)) for pair in (rows, matrices))
+        out.copy_(torch.einsum("rk,rnk->rn", rows, matrices[expert_of_row.long()]))
+        out[expert_of_row < 0] = torch.nan
+
+    monkeypatch.setitem(SHAPES, "mixtral", Shape(32, 64, 32, 8, 2))
+    functions = {"m_grouped_fp8_gemm_nt_contiguous": grouped_gemm, "get_mk_alignment_for_contiguous_layout": lambda: 4}
+    install(monkeypatch, "deep_gemm", **functions)
+    install(monkeypatch, "sonicmoe", moe_general_routing_inputs=lambda x, **others: (x, None))
+    install(monkeypatch, "sonicmoe.enums", ActivationType=SimpleNamespace(SWIGLU="swiglu"))
+    monkeypatch.setitem(sys.modules, "humming", None)  # not installed
+    status, report = bench(capsys, "--only", "forward", "quantized", "--shapes", "mixtral", "--peers", "--contenders")
+    assert status == 1
+    assert list(report["errors"]) == ["forward mixtral, SonicMoE"]
+    assert "SonicMoE: the output is off by" in report["errors"]["forward mixtral, SonicMoE"]
+    timed = [[name for name in row if name.endswith(" ms")] for rows in report["sections"].values() for row in rows]
+    ours, floor = "torch_ep ms", "floor ms"
+    assert timed == [[ours, floor], [ours, "DeepGEMM GEMMs ms", floor], [ours, floor], [ours, floor]]
+
+
+def test_rows_are_padded_to_whole_blocks():
+    slots, experts = peers.padded_rows(torch.tensor([[3, 0], [0, 3], [0, 1]]), block=2)
+    assert slots.tolist() == [1, 2, 4, 6, 5, 6, 0, 3]
+    assert experts.tolist() == [0, 0, 1, 3]
+
+
+def test_the_warm_up_makes_the_calls_of_each_section(monkeypatch):
+    monkeypatch.setattr(warm_up, "compiled_stock_moe", lambda: stock_moe)
+    shapes = Shape(32, 64, 32, 8, 2), Shape(1, 64, 32, 8, 2)
+    lineup, tokens = Lineup(["stock compiled", "Humming"], peers=False), []
+    monkeypatch.setitem(peers.GEMMS, "mxfp4", ("Humming", lambda *_: lambda x, ids, weights: tokens.append(len(x))))
+    jobs = {job for shape in shapes for name in ("forward", "quantized") for job in warm_up.jobs(name, shape, lineup)}
+    assert len(jobs) == 8  # stock and the peer for each T, and the four forward kernels
+    for job in [*jobs, *warm_up.jobs("training", shapes[0], lineup)]:
+        warm_up._call_once(job, CPU)
+    assert sorted(tokens) == [1, 32]
+
+
+def test_no_token_count_and_no_address_is_timed_twice(monkeypatch):
+    monkeypatch.setattr(latency, "HOST_CALLS", 2)
+    calls = latency._Calls(Shape(32, 32, 16, 8, 2), CPU)
+    layers = calls.series(latency.NEW_MATRICES) + calls.series(latency.NEW_MATRICES)
+    assert len({len(layer.x) for layer in layers}) == len(layers) == 16
+    assert len({tensor.data_ptr() for layer in layers for tensor in layer}) == 5 * 16
 
 
 def test_a_wrong_quantized_result_is_not_timed(tiny, capsys, monkeypatch):
@@ -126,7 +250,7 @@ def test_the_yardstick_names_a_wrong_gradient(factor):
 
 def test_without_a_gpu_only_the_model_is_printed(capsys, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    assert main(["bench"]) == 1
+    assert main(["bench", "--only", "forward", "links"]) == 1
     out, err = capsys.readouterr()
     assert "sees no CUDA GPU" in err
     assert "A MODEL" in out
@@ -148,14 +272,18 @@ def test_the_link_model_agrees_with_counting(name):
         crossings = others_needed(row["ranks"] // links.RANKS_PER_DOMAIN)
         assert row["network MB"] == pytest.approx(2 * crossings * 2 * hidden / 1e6, rel=0.02)
     results = int((ids >= experts // 8).sum())
-    pulled = others_needed(8) if rows[0]["tokens"] == "fetched" else results
-    assert rows[0]["NVLink MB"] == pytest.approx((pulled + results) * 2 * hidden / 1e6, rel=0.02)
+    assert rows[0]["NVLink MB"] == pytest.approx((others_needed(8) + results) * 2 * hidden / 1e6, rel=0.02)
 
 
-def test_tokens_are_fetched_where_nvlink_is_the_limit_and_that_is_faster():
-    (row,) = [row for row in links.model() if row["tokens"] == "fetched"]
-    assert (row["shape"], row["ranks"], row["limit"]) == ("fine-7b", 8, "NVLink")
-    assert row["fetching"] < row["layer ms, pulling"]
+def test_compiling_is_timed_past_the_cache(capsys, monkeypatch):
+    compiled = []
+    monkeypatch.setattr(_bench, "why_no_card", lambda: "there is none")
+    monkeypatch.setattr(
+        compiling, "compile_together", lambda sources, report: compiled.append([s.file for s in sources])
+    )
+    status, report = bench(capsys, "--only", "compiling")
+    assert (status, len(report["sections"]["compiling"])) == (0, 2)
+    assert compiled == [["forward.cu"], ["forward.cu", "backward.cu"]]
 
 
 def test_scratch_leaves_out_outputs_and_other_ranks():
@@ -177,6 +305,7 @@ def test_tables_json_and_chart(tiny, capsys, tmp_path):
     assert main(["bench", "--only", "forward", "training", "--shapes", "mixtral", "--json", str(results)]) == 0
     out, err = capsys.readouterr()
     assert "| mixtral " in out
+    assert "1500 MHz, 700 W" in out
     assert "forward mixtral" in err
     chart = ElementTree.fromstring(runpy.run_path(str(CHART))["draw"](json.loads(results.read_text())))
     assert [element.text for element in chart].count("mixtral") == 2
@@ -187,7 +316,11 @@ def test_the_sections_that_only_a_gpu_can_run(capsys, monkeypatch):
     monkeypatch.setitem(SHAPES, "qwen3-30b-decode", Shape(32, 128, 64, 8, 2))
     monkeypatch.setattr(memory, "DEEPSEEK", Shape(64, 128, 64, 16, 2))
     monkeypatch.setattr(memory, "DOMAINS", {2: True, 4: False})
-    monkeypatch.setattr(latency.cuda, "compile_seconds", lambda *shape: 0.0)  # It is slow, and needs no GPU.
-    status, report = bench(capsys, "--only", "latency", "memory")
+    monkeypatch.setitem(SHAPES, "qwen3-30b-t1", Shape(1, 128, 64, 8, 2))
+    sections = "forward", "latency", "barrier", "memory"
+    status, report = bench(capsys, "--only", *sections, "--shapes", "qwen3-30b-t1", "--contenders", "--seconds", "0.3")
     assert (status, report["errors"]) == (0, {})
+    (reading,) = report["readings"]["forward"]
+    assert min(reading["mhz"], reading["watts"]) > 10
+    assert len(report["sections"]["latency"]) == 12
     assert report["sections"]["memory"][0]["kept for backward MiB"] == 64 * 2 * 128 * 2 / 2**20

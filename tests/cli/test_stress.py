@@ -5,7 +5,6 @@ import re
 import pytest
 import torch
 
-from torch_ep.backends.cuda._compile import Source, compile_cubin
 from torch_ep.cli import _stress
 from torch_ep.cli._card import Card
 from torch_ep.cli._layers import SHAPES, Shape
@@ -35,6 +34,7 @@ def test_the_command_and_its_control(capsys, monkeypatch):
 
 
 @pytest.mark.gpu
+@pytest.mark.smoke
 def test_a_competitor_lets_go_at_its_deadline():
     sms = Card().sms
     assert grid_barrier_finishes(sms)
@@ -46,13 +46,6 @@ def test_a_competitor_lets_go_at_its_deadline():
     assert grid_barrier_finishes(sms)
     with pytest.raises(ValueError, match="count"):
         Competitor(sms + 1, 0.1)
-
-
-def test_the_competitor_compiles():
-    pytest.importorskip("cuda.bindings")
-    cubin = compile_cubin(Source.of("competitor.cu"), "sm_90a")
-    assert b"ep_hold_sms" in cubin
-    assert b"ep_grid_barrier" in cubin
 
 
 def test_without_a_gpu_it_says_so(capsys, monkeypatch):

@@ -48,6 +48,8 @@ def make(on, tokens=None, *, experts=16, top_k=4, hidden=128, inner=64, dtype=No
     generator = torch.Generator().manual_seed(seed)
     tokens = [37 + 29 * (rank % 4) for rank in range(on.size)] if tokens is None else tokens
 
+    width = 2 * inner if options.get("activation", torch_ep.SwiGLU()).gated else inner
+
     def normal(*shape, scale=1.0):
         return (torch.randn(shape, generator=generator) * scale).to(dtype or on.dtype)
 
@@ -56,29 +58,30 @@ def make(on, tokens=None, *, experts=16, top_k=4, hidden=128, inner=64, dtype=No
         ids=[torch.randint(-1, experts, (count, top_k), generator=generator) for count in tokens],
         weights=[torch.rand(count, top_k, generator=generator) for count in tokens],
         grad=[normal(count, hidden) for count in tokens],
-        gate_up=normal(experts, 2 * inner, hidden, scale=hidden**-0.5),
+        gate_up=normal(experts, width, hidden, scale=hidden**-0.5),
         down=normal(experts, hidden, inner, scale=inner**-0.5),
-        gate_up_bias=normal(experts, 2 * inner) if biases else None,
+        gate_up_bias=normal(experts, width) if biases else None,
         down_bias=normal(experts, hidden) if biases else None,
         options=options,
     )
 
 
-def forward(group, tensors, path="fused", capacity=None, align=1, headroom=2, **options):
+def forward(group, tensors, path="fused", capacity=None, align=1, headroom=2, tag=0, **options):
     x, ids, weights = tensors["x"], tensors["ids"], tensors["weights"]
     if path != "routed":
         gate_up = (tensors["gate_up"], tensors["up"]) if "up" in tensors else tensors["gate_up"]
         biases = {key: tensors.get(key) for key in ("gate_up_bias", "down_bias")}
-        y = torch_ep.mega_moe(x, ids, weights, gate_up, tensors["down"], group, headroom=headroom, **biases, **options)
+        options = {**options, **biases}
+        y = torch_ep.mega_moe(x, ids, weights, gate_up, tensors["down"], group, headroom=headroom, tag=tag, **options)
         if path == "fused":
             return y
         torch_ep.rail_barrier(group, tag=3)
-    routed = torch_ep.dispatch(x, ids, weights, group, capacity=capacity, align=align, headroom=headroom)
+    routed = torch_ep.dispatch(x, ids, weights, group, capacity=capacity, align=align, headroom=headroom, tag=tag)
     share = routed.offsets.shape[0]
     rows = torch.arange(routed.rows.shape[0], device=x.device)
     experts = group.rank * share + (rows[:, None] >= routed.offsets).sum(1, keepdim=True)
     scaled = (routed.rows * (1 + experts.double() / (share * group.world_size))).to(x.dtype)
-    z = torch_ep.combine(scaled, routed.handle, group, weights=routed.weights, headroom=headroom)
+    z = torch_ep.combine(scaled, routed.handle, group, weights=routed.weights, headroom=headroom, tag=tag)
     return z if path == "routed" else y + z
 
 

@@ -11,6 +11,7 @@ import torch
 import torch_ep
 from tests.rails import _loopback
 from torch_ep import _members
+from torch_ep.testing._stages import Phases
 
 
 @dataclass(frozen=True)
@@ -51,12 +52,12 @@ class Setup:
         After each meeting the network gets `pause` seconds to deliver.
         """
 
-        def meet(members, timeout):
+        def meet():
             torch.cuda.current_stream().synchronize()
-            members.gather(None)
+            host_barrier()
             time.sleep(pause)
 
-        pacing = mock.patch.multiple(_members.Processes, in_process="phases", meet=meet)
+        pacing = mock.patch.object(_members.Processes, "runner", Phases(meet))
         if self.device == "cpu":
             pacing = contextlib.nullcontext()
         if self.domain:  # A group that is made under the patch would take its ranks for threads, and use no network.
@@ -133,18 +134,23 @@ def _in_domains(setups):
     return found + (gin((2, 2), (4, 1)) if processes(4)[0] in setups else [])
 
 
-def across(setups, may_sync=True):
+def across(setups, may_sync=True, usual=None):
     """As `over`, and also on the same forms across domains. Processes without GIN sync with the host there."""
-    return over(setups + [s for s in _in_domains(setups) if may_sync or s.gin or s.how != "processes"])
+    return over(setups + [s for s in _in_domains(setups) if may_sync or s.gin or s.how != "processes"], usual)
 
 
-def over(setups):
-    """Runs a test on each of `setups`, which it receives as `on`."""
+def over(setups, usual=None):
+    """Runs a test on each of `setups`, which it receives as `on`.
+
+    Given `usual`, a list of shapes such as "2" and "2x2", the other shapes on the CPU are exhaustive.
+    """
 
     def param(setup):
         marks = [pytest.mark.gpu] if setup.device == "cuda" else []
         name = "kernels" if setup.backend == "cuda" else {"cpu": "gloo", "cuda": "nccl"}[setup.device]
-        shape = f"{setup.size // setup.domain}x{setup.domain}" if setup.domain else setup.size
+        shape = f"{setup.size // setup.domain}x{setup.domain}" if setup.domain else str(setup.size)
+        if usual is not None and setup.device == "cpu" and shape not in usual:
+            marks.append(pytest.mark.exhaustive)
         return pytest.param(setup, marks=marks, id=f"{name}-{f'gin_{setup.gin}' if setup.gin else setup.how}-{shape}")
 
     return pytest.mark.parametrize("on", [param(setup) for setup in setups], indirect=True)

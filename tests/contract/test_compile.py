@@ -8,9 +8,16 @@ from torch._dynamo.utils import counters
 import torch_ep
 from tests.contract._kit import check, forward, leaves_of, make, step, to_cpu
 from tests.contract._setups import across, gloo, over, processes
-from torch_ep.ops import _groups
+from torch_ep.ops._entry import Entry
 
 EVERY_SIZE = gloo(1, 2, 4) + processes(1, 2, 4, 8)
+CHECKED_ELSEWHERE = {
+    "_dispatch_fp8",
+    "_dispatch_quantized",
+    "_mega_moe_backward_into",
+    "_refuse_scale_gradient",
+    "_take_counts",
+}
 
 
 def _opcheck(rank, setup, problem):
@@ -32,18 +39,18 @@ def _opcheck(rank, setup, problem):
             "_count": (*plain_tokens, name, share, 2, 8),
             "_dispatch_backward": (rows, weights, handle, name, 2),
             "_combine_backward": (plain["grad"], handle, name, 2),
-            "_mega_moe_backward": (plain["grad"], saved, needs, *plain_tokens, *matrices, name, 2),
+            "_mega_moe_backward": (plain["grad"], saved, needs, *plain_tokens, *matrices, name, 2, 50),
         }
         reports = {op: torch.library.opcheck(getattr(ops, op).default, args) for op, args in calls.items()}
         group.check()
     return reports
 
 
-@across(EVERY_SIZE)
+@across(EVERY_SIZE, usual=["2", "2x2"])
 def test_opcheck(on):
     registered = {name.split("::")[1] for name in torch._C._dispatch_get_all_op_names() if name.startswith("ep::")}
     for reports in on(_opcheck, make(on, [9 + rank for rank in range(on.size)])):
-        assert set(reports) == registered - {"_dispatch_fp8"}  # which the tests of quantised tokens check
+        assert set(reports) == registered - CHECKED_ELSEWHERE
         assert {verdict for report in reports.values() for verdict in report.values()} == {"SUCCESS"}
 
 
@@ -51,11 +58,11 @@ def _compiled(rank, setup, problems, capacity, settings):
     torch._dynamo.reset()
     counters.clear()
     layer = torch.compile(forward, fullgraph=True, **settings)
-    results, ops, backend = [], [], _groups.backend
+    results, ops, backend = [], [], Entry.backend
 
-    def noting(name, op, like):  # A Mock would keep `like` alive, in the CUDA graphs' pool.
+    def noting(entry, op, *args):  # A Mock would keep the tensors alive, in the CUDA graphs' pool.
         ops.append(op)
-        return backend(name, op, like)
+        return backend(entry, op, *args)
 
     make_group = setup.group if "mode" in settings else setup.paced_group  # a graph cannot meet
     with make_group(problems[0], max_tokens=200) as group:
@@ -63,7 +70,7 @@ def _compiled(rank, setup, problems, capacity, settings):
             torch.compiler.cudagraph_mark_step_begin()
             mine = problem.local(rank, setup.device)
             ops.clear()
-            with mock.patch.object(_groups, "backend", noting):
+            with mock.patch.object(Entry, "backend", noting):
                 results.append(to_cpu(step(group, mine, layer=layer, path="both", capacity=capacity)))
         group.check()
     return results, counters["stats"]["unique_graphs"], ops
@@ -77,7 +84,7 @@ def _check_compiled(on, problems, capacity, **settings):
     return graphs, ops
 
 
-@across(EVERY_SIZE)
+@across(EVERY_SIZE, usual=["2"])
 def test_inductor_compiles_one_graph_for_every_token_count(on):
     problems = [make(on, [count + 2 * rank for rank in range(on.size)], seed=count) for count in (21, 150, 3)]
     graphs, ops = _check_compiled(on, problems, 1000, dynamic=True)

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import torch_ep
-from tests.contract._kit import caught, check, forward, make, step, to_cpu, warm_up
+from tests.contract._kit import caught, check, forward, leaves_of, make, step, to_cpu, warm_up
 from tests.contract._setups import (
     ONE_EACH,
     across,
@@ -22,6 +22,9 @@ from tests.contract._setups import (
     processes,
     streams,
 )
+from torch_ep._api import layer_tag
+from torch_ep.backends._contract import Call
+from torch_ep.backends._signature import Signature
 
 FORMS = gloo(1, 4) + phases(1, 4) + streams(4) + processes(2) + nccl(2)
 
@@ -115,6 +118,69 @@ def test_a_rank_that_skips_backward(on):
         assert "in mega_moe backward" in str(error)
 
 
+def _disagree(rank, setup, problem):
+    """In each case the ranks make calls of one op that differ in one thing. Returns each case's error."""
+    mine, tags = problem.local(rank, setup.device), [layer_tag("blocks.3"), layer_tag("blocks.4")]
+    x, ids, weights = mine["x"], mine["ids"], mine["weights"]
+
+    def cast(dtype):
+        return mine | {key: mine[key].to(dtype) for key in ("x", "gate_up", "down")}
+
+    def combine():
+        routed = torch_ep.dispatch(x, ids, weights, group, capacity=1000)
+        torch_ep.combine(routed.rows, routed.handle, group, tag=rank << 62)
+
+    def backward(path):
+        leaves = leaves_of(mine)
+        outputs = [forward(group, leaves, path, capacity=1000, tag=tag) for tag in tags]
+        outputs[rank].sum().backward()
+
+    def autocast():
+        with torch.autocast(setup.device, torch.bfloat16, enabled=rank == 0):
+            forward(group, cast(torch.float32))
+
+    half, fp8 = cast(torch.bfloat16), {key: torch_ep.quantize(mine[key], "fp8") for key in ("gate_up", "down")}
+    cases = {
+        "mega_moe": lambda: forward(group, mine, tag=tags[rank]),
+        "dispatch": lambda: forward(group, mine, "routed", capacity=1000, tag=tags[rank]),
+        "count": lambda: forward(group, mine, "routed", tag=tags[rank]),
+        "combine": combine,
+        "mega_moe backward": lambda: backward("fused"),
+        "combine backward": lambda: backward("routed"),
+        "float16": lambda: forward(group, cast((torch.bfloat16, torch.float16)[rank]), "routed", capacity=1000),
+        "FP8 tokens": lambda: torch_ep.dispatch(
+            torch_ep.quantize(x, "fp8") if rank else half["x"], ids, weights, group, capacity=1000
+        ),
+        "FP8 experts": lambda: forward(group, mine | fp8 if rank else mine),
+        "autocast": autocast,
+    }
+    errors = {}
+    with setup.group(problem, backend="auto") as group:
+        for name, case in cases.items():
+            errors[name] = caught(group, case)
+            group.reset()
+        return errors, to_cpu(step(group, mine, path="both"))
+
+
+@across(gloo(2) + phases(2))
+@pytest.mark.filterwarnings("ignore:torch_ep uses its collective back end")
+def test_ranks_that_disagree_about_a_call_get_an_error_that_names_both_sides(on):
+    problem = make(on)
+    errors, results = zip(*on(_disagree, problem), strict=True)
+    sides = {
+        "combine": ("tag 0", f"tag {2**62}"),
+        "float16": ("torch.bfloat16 rows", "torch.float16 rows"),
+        "FP8 tokens": ("FP8 tokens", "nothing quantised"),
+        "FP8 experts": ("FP8 experts", "nothing quantised"),
+        "autocast": ("torch.bfloat16 rows", "torch.float32 rows"),
+    }
+    for each in errors:
+        for name, error in each.items():
+            assert isinstance(error, torch_ep.OutOfStepError), name
+            assert all(side in str(error) for side in sides.get(name, ("'blocks.3'", "'blocks.4'"))), (name, error)
+    check(on, problem, results, "both")
+
+
 @across(gloo(2))
 def test_ranks_that_send_different_dtypes(on):
     good = make(on)
@@ -129,7 +195,14 @@ def _run_out_of_memory(rank, setup, problem):
         if rank == 1:
             with pytest.raises(RuntimeError, match="alloc"):
                 # Its rows cannot be allocated, which shows only after the ranks have met.
-                group._backend.dispatch(mine["x"][:, :1].expand(-1, 2**50), mine["ids"], mine["weights"], 1000, 1, 2)
+                group._backend.dispatch(
+                    mine["x"][:, :1].expand(-1, 2**50),
+                    mine["ids"],
+                    mine["weights"],
+                    1000,
+                    1,
+                    Call(2, Signature(dtype=setup.dtype)),
+                )
         error = caught(group, lambda: forward(group, mine, "routed", capacity=1000))
         group.reset()
         return error, to_cpu(step(group, mine))
@@ -194,15 +267,19 @@ def test_deferred_faults_give_nan_and_one_log_line_until_reset(on):
 
 def _groupless(rank, setup, good, bad):
     mine = good.local(0, setup.device)
-    assert forward(None, bad.local(0, setup.device)).isnan().all()
-    with pytest.raises(torch_ep.RoutingError, match="expert id 16 to mega_moe"):
-        forward(None, mine)
+    if setup.backend == "cuda":
+        assert forward(None, bad.local(0, setup.device)).isnan().all()
+        with pytest.raises(torch_ep.RoutingError, match=r"expert id 16 to mega_moe.*an earlier call"):
+            forward(None, mine)
+    else:
+        with pytest.raises(torch_ep.RoutingError, match="expert id 16 to mega_moe"):
+            forward(None, bad.local(0, setup.device))
     return to_cpu(step(None, mine))
 
 
 @over(gloo(1) + phases(1))
 @pytest.mark.parametrize("tokens", [37, 1000, 3000])  # for one block of the sort, several, and a histogram first
-def test_without_a_group_a_fault_is_raised_once_by_the_next_call(on, tokens):
+def test_without_a_group_a_fault_is_raised_once_and_blames_its_own_call(on, tokens):
     good = make(on, [tokens])
     check(on, good, on(_groupless, good, _with_id(good, 0, 16)))
 

@@ -20,7 +20,7 @@ def _replay(rank, setup, problems, replays):
         with torch.no_grad():
             serving = capture(lambda: forward(group, static, **FIXED))
         group.check()
-        group._backend.set_round(2**24 - 30)
+        group._backend.reset(2**24 - 30)
         order = random.Random(0)
         for turn in range(replays):
             now, between = order.randrange(len(inputs)), order.randrange(len(inputs))

@@ -205,19 +205,14 @@ def test_float32_misses_the_kernels_with_one_warning_or_an_error(on):
 
 def _on_hosts(rank, setup, hosts):
     threading.current_thread().name = hosts[rank]
-    try:
-        return torch_ep.ExpertGroup(**SIZES, device="cpu")._config.ranks_per_domain
-    except ValueError as error:
-        return str(error)
+    return torch_ep.ExpertGroup(**SIZES, device="cpu")._config.ranks_per_domain
 
 
 @over(cpu_threads(4))
-def test_domains_are_hosts(on, monkeypatch):
+def test_on_the_cpu_no_domain_spans_two_hosts(on, monkeypatch):
     monkeypatch.setattr("socket.gethostname", lambda: threading.current_thread().name)
-    for hosts, size in (("aaaa", 4), ("aabb", 2), ("abcd", 1)):
+    for hosts, size in (("aaaa", 4), ("aabb", 2), ("abcd", 1), ("aaab", 1), ("abab", 1)):
         assert on(_on_hosts, hosts) == [size] * 4
-    assert all("'a' on ranks 0, 1, 2; 'b' on rank 3" in text for text in on(_on_hosts, "aaab"))
-    assert all("'a' on ranks 0, 2; 'b' on ranks 1, 3" in text for text in on(_on_hosts, "abab"))
 
 
 def _rails(rank, setup, problem, passed):

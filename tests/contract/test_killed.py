@@ -68,7 +68,11 @@ def _until_killed(rank, setup, problem, victim, moment, timeout, backend, port, 
         moment(die)
     while (error := caught(group, lambda: step(group, mine))) is None:
         pass
-    pipe.send((error, time.monotonic() - died_at.value, float(torch.ones(4, device=setup.device).sum())))
+    seconds = time.monotonic() - died_at.value
+    if (moment, setup.device) == (_between_ops, "cpu"):
+        with pytest.raises(torch_ep.PeerTimeoutError, match=rf"rank {victim} did not reach reset\(\)"):
+            group.reset()
+    pipe.send((error, seconds, float(torch.ones(4, device=setup.device).sum())))
 
 
 def _kill(on, start_method, victim, moment, timeout, backend="gloo"):
@@ -102,7 +106,7 @@ def _kill(on, start_method, victim, moment, timeout, backend="gloo"):
 
 
 @over(gloo(3) + processes(3) + [COLLECTIVES_2X2] + gin((2, 2))[:1])
-@pytest.mark.parametrize("victim", [0, 2])
+@pytest.mark.parametrize("victim", [0, pytest.param(2, marks=pytest.mark.exhaustive)])
 def test_between_ops(on, victim):
     # A fork would skip the interpreter's exit, which must be prompt too.
     _kill(on, "spawn", victim, _between_ops, 2, "nccl" if on.setup == COLLECTIVES_2X2 else "gloo")

@@ -89,14 +89,14 @@ def _check_script(on, data, length):
         check(on, problem, results, by_rank[0][1]["path"])
 
 
-@across(gloo(1, 4) + phases(1, 4))
+@across(gloo(1, 4) + phases(1, 4), usual=["1", "2x2"])
 @seeded
 @given(data=st.data())
 def test_one_call(on, data):
     _check_script(on, data, 1)
 
 
-@across(gloo(2) + streams(3))
+@across(gloo(2) + streams(3), usual=["2"])
 @seeded
 @given(data=st.data())
 def test_interleaved_forward_and_backward_passes(on, data):

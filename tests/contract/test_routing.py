@@ -51,7 +51,7 @@ def _alternate(rank, setup, problems):
     return [to_cpu(result) for result in results[: len(inputs)]]
 
 
-@over(ONE_EACH + streams(2))
+@over(ONE_EACH + streams(2), usual=[])
 def test_200_steps_of_one_token_or_none(on):
     problems = [make(on, tokens, seed=seed) for seed, tokens in enumerate([[1, 0], [1, 1]])]
     for problem, results in zip(problems, zip(*on(_alternate, problems), strict=True), strict=True):

@@ -89,22 +89,22 @@ def _meet(rank, log):
     def in_step(turns):
         for turn in turns:
             log.append(turn)
-            members.meet(60)
+            members.runner.meet()
 
     in_step(range(200))
     if rank != 0:  # Rank 0 is absent: one meeting times out, and the next does not wait.
-        members.meet(0.1)
-        members.meet(60)
+        members._room.meet(0.1)
+        members.runner.meet()
     else:
         time.sleep(0.5)
     members.gather(None)
     in_step(range(200, 400))
     if rank != 0:  # Rank 0 has skipped an op and gone on to reset.
-        members.meet(60)
+        members.runner.meet()
     members.gather(None)
     in_step(range(400, 600))
     if rank != 0:  # Rank 0 has ended.
-        members.meet(60)
+        members.runner.meet()
 
 
 def test_threads_meet_in_step_survive_an_absent_peer_and_recover():
@@ -118,7 +118,7 @@ def test_threads_stop_at_their_next_meeting_once_a_peer_has_failed():
 
     def meet(rank):
         assert rank != 1
-        _members.members_of(None).meet(60)
+        _members.members_of(None).runner.meet()
         went_on.append(rank)
 
     with pytest.raises(AssertionError, match="rank 1"):

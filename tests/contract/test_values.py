@@ -90,6 +90,13 @@ def test_geglu(on):
 
 
 @across(ONE_EACH)
+@pytest.mark.parametrize("biases", [False, True], ids=["plain", "transposed with biases"])
+def test_relu2(on, biases):
+    problem = make(on, [300, 70], biases=biases, activation=torch_ep.ReLU2())
+    check(on, problem, on(_in_layout, problem, False, biases))
+
+
+@across(ONE_EACH)
 def test_float16(on):
     verify(on, make(on, dtype=torch.float16), path="both")
 

@@ -1,14 +1,17 @@
 """A rank that leaves an op between its two barriers."""
 
 import contextlib
+import threading
 from unittest import mock
 
 import pytest
 import torch
 
 import torch_ep
-from torch_ep.backends.cuda._steps import Steps
 from torch_ep.testing import run_ranks
+from torch_ep.testing._stages import Phases
+
+here = threading.local()
 
 
 class Interrupt(Exception):
@@ -16,6 +19,7 @@ class Interrupt(Exception):
 
 
 def _interrupted(rank):
+    here.rank = rank
     x = torch.ones(5, 128, device="cuda", dtype=torch.bfloat16)
     ids, weights = torch.zeros(5, 1, device="cuda", dtype=torch.int64), torch.ones(5, 1, device="cuda")
     group = torch_ep.ExpertGroup(num_experts=2, top_k=1, hidden=128, max_tokens=5, backend="cuda", timeout=5)
@@ -28,14 +32,15 @@ def _interrupted(rank):
 
 @pytest.mark.gpu
 def test_its_next_op_is_out_of_step_with_the_peers_that_stayed():
-    plan, raised = Steps.plan, []
+    work, stages = Phases.work, []
 
-    def interrupt_once(steps, *args, **kwargs):
-        if steps.domain.rank == 1 and not raised:
-            raised.append(True)
-            raise Interrupt
-        plan(steps, *args, **kwargs)
+    def interrupt_once(runner, stage):
+        if here.rank == 1:
+            stages.append(stage)
+            if len(stages) == 2:
+                raise Interrupt
+        work(runner, stage)
 
-    with mock.patch.object(Steps, "plan", interrupt_once):
+    with mock.patch.object(Phases, "work", interrupt_once):
         run_ranks(_interrupted, 2, how="phases", device="cuda")
-    assert raised
+    assert len(stages) > 2

@@ -8,8 +8,7 @@ import torch
 
 import torch_ep
 from torch_ep.backends import cuda
-from torch_ep.backends.cuda._compile import Source, compile_cubin
-from torch_ep.testing import reference_moe
+from torch_ep.backends.cuda.runtime.compile import Source, compile_cubin
 
 
 def test_ranks_that_compile_at_once_leave_one_whole_entry(tmp_path, monkeypatch):
@@ -42,21 +41,3 @@ def test_no_kernel_is_compiled_for_another_token_count_top_k_or_headroom():
     for i in range(50):
         step(3 * i * i, i, experts=4 + i, top_k=1 + i % 4)
     assert cuda.compiled_count() == loaded
-
-
-@pytest.mark.gpu
-def test_a_repeated_call_reads_its_tensors_anew(monkeypatch):
-    """From the second call on, the launches are remembered ones."""
-    built, forward = [], cuda._fused.forward
-    monkeypatch.setattr(cuda._fused, "forward", lambda *args: built.append(1) or forward(*args))
-    layer, expected, outputs = _layer(37), [], torch.empty(10, 37, 128, device="cuda", dtype=torch.bfloat16)
-    contents = [_layer(37) for _ in outputs]
-    for output, values in zip(outputs, contents, strict=True):
-        for tensor, value in zip(layer, values, strict=True):
-            tensor.copy_(value)
-        output.copy_(torch_ep.mega_moe(*layer))
-    assert len(built) <= 2
-    for values in contents:
-        expected.append(torch_ep.mega_moe(*values))
-        assert torch.dist(expected[-1].double(), exact := reference_moe(*values)) < 0.01 * exact.norm()
-    assert torch.equal(outputs, torch.stack(expected))

@@ -10,32 +10,45 @@ import pytest
 import torch
 
 import torch_ep
+from tests.balance.test_loans import cheap_prices
 from tests.contract._kit import make, step
 from tests.contract._setups import gin
 from tests.rails import _loopback
 from torch_ep.backends import cuda
-from torch_ep.backends.cuda._launch import SMALL_KERNELS
+from torch_ep.backends.cuda.config import SMALL_KERNELS
 from torch_ep.testing import run_ranks
 
 # Format, H and I. The quantised sizes end in short tiles and blocks.
 LAYERS = [(None, 128, 64), ("fp8", 400, 208), ("mxfp4", 416, 160)]
-KERNELS = {*SMALL_KERNELS, "forward", "forward_fp8", "forward_fp4", "backward"}
+KERNELS = {*SMALL_KERNELS, "forward", "forward_fp8", "forward_fp4", "forward_fp4_fp8", "backward"}
 
 
-def every_op(rank, ranks, ranks_per_domain, layers, tokens, biased=True, headroom=100, max_tokens=0):
+def every_op(rank, ranks, ranks_per_domain, layers, tokens, biased=True, headroom=100, max_tokens=0, lends=False):
+    """With `lends`, the experts have adapters, and all rows go to the first rank, which lends them."""
+
     def normal(*shape):
         return (0.1 * torch.randn(shape, device="cuda", dtype=torch.bfloat16)).requires_grad_()
 
     for kind, hidden, intermediate in layers:
         sizes = {"num_experts": 2 * ranks, "top_k": 3, "hidden": hidden, "max_tokens": max_tokens or tokens}
+        sizes |= {"intermediate": intermediate} if lends else {}
         with torch_ep.ExpertGroup(**sizes, ranks_per_domain=ranks_per_domain, backend="cuda") as group:
             x, weights = normal(tokens - rank, hidden), normal(tokens - rank, 3)
-            ids = torch.randint(-1, 2 * ranks - 1, weights.shape, device="cuda")  # the last expert gets no rows
+            busy = 2 if lends else 2 * ranks - 1  # The last expert gets no rows.
+            ids = torch.randint(-1, busy, weights.shape, device="cuda")
             matrices = normal(2, 2 * intermediate, hidden), normal(2, hidden, intermediate)
             if kind:
                 matrices = [torch_ep.quantize(matrix, kind) for matrix in matrices]
-            biases = {"gate_up_bias": normal(2, 2 * intermediate), "down_bias": normal(2, hidden)} if biased else {}
-            y = torch_ep.mega_moe(x, ids, weights, *matrices, group, saved_rows=50, headroom=headroom, **biases)
+            options = {"gate_up_bias": normal(2, 2 * intermediate), "down_bias": normal(2, hidden)} if biased else {}
+            if lends:
+                matrices = matrices if kind else [matrix.detach() for matrix in matrices]
+                options["gate_up_lora"] = torch_ep.LoRA(normal(2, 20, hidden), normal(2, 2 * intermediate, 20))
+                options["down_lora"] = torch_ep.LoRA(normal(2, 3, intermediate), normal(2, hidden, 3))
+            y = torch_ep.mega_moe(x, ids, weights, *matrices, group, saved_rows=50, headroom=headroom, **options)
+            assert not lends or group.computed_rows != group.expert_load.sum()
+            if kind == "mxfp4":
+                options |= {"fp8_activations": True}
+                y = y + torch_ep.mega_moe(x, ids, weights, *matrices, group, headroom=headroom, **options)
             routed = torch_ep.dispatch(x, ids, weights, group, align=8)
             (y + torch_ep.combine(routed.rows, routed.handle, group, weights=routed.weights)).sum().backward()
             torch_ep.rail_barrier(group)
@@ -48,10 +61,11 @@ def in_one_process():
         run_ranks(every_op, 1, 1, None, LAYERS[:1], 3000, how="phases", device="cuda")  # several chunks and windows
         run_ranks(every_op, 1, 1, None, LAYERS[:1], 300, False, how="phases", device="cuda")  # gathers its tokens
         run_ranks(every_op, 2, 2, None, LAYERS, 70, how="phases", device="cuda")
-        run_ranks(every_op, 2, 2, None, LAYERS[:1], 70, False, 100, 2**15, how="phases", device="cuda")  # fetches them
         all_but_one = torch.cuda.get_device_properties(0).multi_processor_count - 1
         run_ranks(every_op, 1, 1, None, LAYERS, 20, True, all_but_one, how="phases", device="cuda")
         run_ranks(every_op, 4, 4, 2, LAYERS[:1], 70, how="phases", device="cuda")
+        with cheap_prices():
+            run_ranks(every_op, 2, 2, None, LAYERS, 70, True, 100, 0, True, how="phases", device="cuda")
     missed = KERNELS - {name.removeprefix("ep_") for name, _ in launches}
     assert not missed, missed
     print("ran", sorted({name for name, _ in launches}))
@@ -72,6 +86,12 @@ def on_gin():
     counts = run_ranks(every_op_on_gin, 2, how="processes", device="cuda", process_backend="gloo")
     assert all(each["values"] and each["signals"] for each in counts), counts
     print("ran", counts)
+
+
+@pytest.mark.gpu
+def test_the_program_launches_every_kernel():
+    """It also compiles them, with no sanitizer to slow that down."""
+    in_one_process()
 
 
 @pytest.mark.gpu

@@ -10,7 +10,7 @@ import torch
 
 import torch_ep
 from torch_ep.integrations import tensorrt
-from torch_ep.ops import _groups
+from torch_ep.ops._entry import Entry
 
 pytestmark = pytest.mark.skipif(
     importlib.util.find_spec("torch_tensorrt") is None, reason="needs torch-tensorrt-rtx==2.13.0 and torch 2.13"
@@ -39,8 +39,8 @@ def torch_tensorrt():
 @pytest.fixture
 def calls(monkeypatch):
     """The ops that reach a back end."""
-    seen, backend = [], _groups.backend
-    monkeypatch.setattr(_groups, "backend", lambda name, op, like: seen.append(op) or backend(name, op, like))
+    seen, backend = [], Entry.backend
+    monkeypatch.setattr(Entry, "backend", lambda entry, op, *args: seen.append(op) or backend(entry, op, *args))
     return seen
 
 
@@ -95,9 +95,15 @@ def test_dense_parts_go_to_engines_and_the_ops_stay_between_them(model, calls, d
     torch.testing.assert_close(got, model(*inputs))
 
 
-def test_control_the_stock_path_runs_the_barriers_at_compile_time_and_loses_them(torch_tensorrt, model, calls):
-    inputs = routing(5)
-    compiled = torch_tensorrt.dynamo.compile(torch.export.export(model, inputs), inputs, **SETTINGS)
+def test_the_stock_path_is_refused_since_it_would_lose_the_barriers(torch_tensorrt, model, calls):
+    inputs, dense = routing(5), torch.export.export(model.after, (torch.randn(5, 16),))
+    with pytest.raises(RuntimeError, match=r"compile it with torch_ep\.integrations\.tensorrt\.compile"):
+        torch_tensorrt.dynamo.compile(torch.export.export(model, inputs), inputs, **SETTINGS)
+    assert calls == []
+    torch_tensorrt.dynamo.compile(dense, inputs[:1], **SETTINGS)
+
+    with patch("torch_ep._compat.tensorrt.is_ep", return_value=False):
+        compiled = torch_tensorrt.dynamo.compile(torch.export.export(model, inputs), inputs, **SETTINGS)
     assert calls == ["rail_barrier"] * 2
     calls.clear()
     compiled(*inputs)

@@ -1,152 +1,38 @@
 """Tiny random Hugging Face models against their own eager experts."""
 
-import copy
-import functools
 import gc
+import warnings
 from types import SimpleNamespace
 
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounter
-from torch.distributed.fsdp import MixedPrecisionPolicy
 
 import torch_ep
+from tests.integrations._models import (
+    FAMILIES,
+    E,
+    H,
+    I,
+    K,
+    assert_matches_eager,
+    backward,
+    build,
+    cast,
+    experts_of,
+    fused,
+    gradients,
+    register,
+    spread,
+    tokens,
+    transformers,
+)
 from tests.training import _model as m
-
-transformers = pytest.importorskip("transformers")
-
-from torch_ep.integrations.transformers import register  # noqa: E402
-
-H, I, E, K, VOCABULARY = m.HIDDEN, m.INTERMEDIATE, m.EXPERTS, m.TOP_K, 64  # noqa: E741
-COMMON = {
-    "vocab_size": VOCABULARY,
-    "hidden_size": H,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 2,
-    "num_experts_per_tok": K,
-    "initializer_range": 0.1,
-    "pad_token_id": None,
-    "bos_token_id": None,
-    "eos_token_id": None,
-    "use_cache": False,
-}
-LOCAL = {"num_local_experts": E, "intermediate_size": I}
-ROUTED = {"n_routed_experts": E, "moe_intermediate_size": I}
-MLA = {"q_lora_rank": 16, "kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 16}
-FAMILIES = {
-    "mixtral": LOCAL,
-    "qwen3_moe": {"num_experts": E, "moe_intermediate_size": I, "norm_topk_prob": True},
-    "olmoe": {"num_experts": E, "intermediate_size": I},
-    "granitemoe": LOCAL | {"tie_word_embeddings": True},
-    "gpt_oss": LOCAL | {"head_dim": 16},
-    "deepseek_v3": ROUTED | MLA | {"intermediate_size": I, "first_k_dense_replace": 1, "n_group": 2, "topk_group": 2},
-    "deepseek_v4": ROUTED
-    | {
-        "num_key_value_heads": 1,
-        "head_dim": 32,
-        "qk_rope_head_dim": 8,
-        "q_lora_rank": 16,
-        "o_groups": 2,
-        "o_lora_rank": 16,
-        "swiglu_limit": 1.5,
-        "layer_types": ["sliding_attention"] * 2,
-        "mlp_layer_types": ["hash_moe", "moe"],
-    },
-}
-
-
-def experts_of(model):
-    return [module for module in model.modules() if hasattr(module, "_apply_gate")]
-
-
-def build(family, implementation="eager", **changes):
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **COMMON | FAMILIES[family] | changes)
-    model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation=implementation)
-    with torch.no_grad():
-        for name, tensor in model.state_dict().items():
-            if name.endswith("proj_bias"):
-                tensor.normal_()
-            if name.endswith("tid2eid"):
-                tensor.random_(E)
-    for experts in experts_of(model):
-        if family == "gpt_oss":
-            experts.limit = 1.5  # so that the clamp matters
-    return model
-
-
-def tokens(rank, device):
-    return torch.randint(VOCABULARY, (2, 7 + 5 * rank), generator=torch.Generator().manual_seed(rank)).to(device)
-
-
-class SameRouting(torch.overrides.TorchFunctionMode):
-    """Records the choices of `topk`, or replays them, so that rounding cannot send a token to another expert."""
-
-    def __init__(self, choices=None):
-        super().__init__()
-        self.replay, self.choices = choices is not None, list(choices or ())
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **kwargs or {})
-        if function not in (torch.topk, torch.Tensor.topk):
-            return result
-        if not self.replay:
-            self.choices.append(result.indices)
-            return result
-        indices = self.choices.pop(0)
-        return torch.return_types.topk((args[0].gather(-1, indices), indices))
-
-
-def backward(model, ids, scale=1.0):
-    logits = model(ids).logits
-    wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    (scale * torch.nn.functional.cross_entropy(wide.flatten(0, 1), ids.flip(1).flatten())).backward()
-    return m.whole(logits)
-
-
-def gradients(model):
-    return {name: m.whole(weight.grad) for name, weight in model.named_parameters() if weight.grad is not None}
-
-
-def cast(model, device, dtype):
-    """Parameters only, as FSDP's mixed precision does."""
-    for parameter in model.to(device).parameters():
-        parameter.data = parameter.data.to(dtype)
-    return model
-
-
-def assert_matches_eager(model, original, device, rank=0, world_size=1):
-    batches, choices = [tokens(each, device) for each in range(world_size)], [None] * world_size
-    expected = []
-    for dtype in torch.float64, m.DTYPES[device]:
-        twin, logits = cast(copy.deepcopy(original), device, dtype), []
-        for each, ids in enumerate(batches):
-            with SameRouting(choices[each]) as routing:
-                logits.append(backward(twin, ids, 1 / world_size))
-            choices[each] = choices[each] or routing.choices
-        expected.append(gradients(twin) | {"logits": logits[rank]})
-    with SameRouting(choices[rank]):
-        logits = backward(model, batches[rank])
-    exact, plain = expected
-    assert any("experts" in name for name in exact)
-    ours = gradients(model) | {"logits": logits}
-    m.assert_as_close_as(*map(by_size, (ours, plain, exact)))
-
-
-def by_size(tensors):
-    """Joins the tiny tensors, since the ratio of two errors of a few numbers each is mostly chance."""
-    tiny = [tensor.flatten().double() for _, tensor in sorted(tensors.items()) if tensor.numel() < 64]
-    large = {name: tensor for name, tensor in tensors.items() if tensor.numel() >= 64}
-    return large | ({"tiny gradients": torch.cat(tiny)} if tiny else {})
-
-
-def fused(model):
-    return {experts._fused for experts in experts_of(model)}
-
+from torch_ep.integrations.transformers import _layout, group_of
 
 GATES = {family: (torch_ep.SwiGLU(), False) for family in FAMILIES} | {
     "gpt_oss": (torch_ep.SwiGLU(1.702, 1.5, 1.0), True),
+    "nemotron_h": (torch_ep.ReLU2(), False),
     "deepseek_v4": (torch_ep.SwiGLU(limit=1.5), False),
 }
 
@@ -165,32 +51,17 @@ def clamp_after_silu(experts, gate_up):
     return torch.nn.functional.silu(gate).clamp(max=experts.limit) * up.clamp(-experts.limit, experts.limit)
 
 
-def without_gate(model):
-    """Experts as in Nemotron-H: `down(act(up(x)))`."""
-    for experts in experts_of(model):
-        experts.has_gate, experts.up_proj = False, torch.nn.Parameter(experts.gate_up_proj[:, :I].detach().clone())
-        del experts.gate_up_proj
-    return model
-
-
 def variant(name):
     if name in FAMILIES:
         return build(name)
     if name == "relu":
         return build("mixtral", hidden_act="relu")
     if name == "no gate":
-        return without_gate(build("mixtral", "batched_mm"))
+        return build("nemotron_h", mlp_hidden_act="gelu")
     model = build("gpt_oss")
     for experts in experts_of(model):
         experts.__class__ = type("ClampedLate", (type(experts),), {"_apply_gate": clamp_after_silu})
     return model
-
-
-def spread(model, device, shape):
-    mesh = m.mesh_of(device, shape)
-    policy = MixedPrecisionPolicy(m.DTYPES[device], torch.float32, cast_forward_inputs=False)
-    backend = "cuda" if device == "cuda" else "auto"
-    return torch_ep.parallelize(model, mesh, max_tokens=64, backend=backend, mp_policy=policy)
 
 
 def several_ranks(rank, device, name, shape):
@@ -227,12 +98,16 @@ def checkpointed(rank, device, shape, selective, compiled):
                 torch.compiler.reset()
                 for layer in model.model.layers:
                     layer.compile(fullgraph=True, backend="aot_eager")
-            backward(model, tokens(rank, device))
+            # transformers 5.27 has its checkpoint inside the layer, where its attention sets a global variable.
+            with torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True):
+                backward(model, tokens(rank, device))
             seen.append(gradients(model))
     torch.testing.assert_close(*seen)
 
 
-@pytest.mark.parametrize(("selective", "compiled"), [(False, False), (True, False), (False, True)])
+@pytest.mark.parametrize(
+    ("selective", "compiled"), [(False, False), (True, False), pytest.param(False, True, marks=pytest.mark.exhaustive)]
+)
 def test_gradient_checkpointing_and_compiled_layers(ranks, selective, compiled):
     ranks(checkpointed, 2, "cpu", (1, 2, 1) if selective else (1, 1, 2), selective, compiled)
 
@@ -266,8 +141,48 @@ def test_a_rank_without_rows_still_gets_gradients_from_the_modules_own_code(rank
 def test_only_an_equal_activation_is_fused(changes, expected):
     register()
     model = build("mixtral", "torch_ep", **changes)
-    assert_matches_eager(model, build("mixtral", **changes), "cpu")
+    _layout.announce.cache_clear()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert_matches_eager(model, build("mixtral", **changes), "cpu")
     assert fused(model) == {expected}
+    assert sum("runs MixtralExperts on grouped GEMMs" in str(each.message) for each in caught) == (expected is None)
+
+
+def changed_activations(rank):
+    register()
+    ids = tokens(rank, "cpu")
+    for family, name, value in (
+        ("gpt_oss", "limit", 0.25),
+        ("mixtral", "act_fn", torch.nn.GELU("tanh")),
+        ("mixtral", "act_fn", torch.nn.ReLU()),
+    ):
+        ours, alone, eager = build(family), build(family, "torch_ep"), build(family)
+        with spread(ours, "cpu", fsdp=False), torch.no_grad():
+            if family == "gpt_oss":
+                torch.compiler.reset()
+                ours.model.layers[1].mlp.compile(fullgraph=True, backend="eager")
+            before = [model(ids).logits for model in (ours, alone)]
+            for model in ours, alone, eager:
+                setattr(experts_of(model)[1], name, value)
+            expected = eager(ids).logits
+            assert not torch.allclose(before[0], expected, atol=1e-2)
+            for model in ours, alone:
+                torch.testing.assert_close(model(ids).logits, expected)
+
+
+def test_a_later_change_of_activation_is_seen(ranks):
+    ranks(changed_activations, 2)
+
+
+def test_llama_4_switches_back_and_forth():
+    register()
+    model, ids = build("llama4_text"), tokens(0, "cpu")
+    for implementation, calls in ("torch_ep", 2 * K), ("eager", 0):
+        model.set_experts_implementation(implementation)
+        with torch.profiler.profile() as profile, torch.no_grad():
+            model(ids)
+        assert sum(event.name == "ep::mega_moe" for event in profile.events()) == calls
 
 
 def test_compiling_before_the_first_call_tells_layers_apart():
@@ -281,7 +196,7 @@ def test_compiling_before_the_first_call_tells_layers_apart():
         layer.mlp.compile(fullgraph=True, backend=counter)
     ours, eager = (model(tokens(0, "cpu")).logits for model in models)
     torch.testing.assert_close(ours, eager)
-    assert [experts._fused[0].limit for experts in experts_of(models[0])] == [1.5, 0.5, 1.5]
+    assert [experts._finding.activation.limit for experts in experts_of(models[0])] == [1.5, 0.5, 1.5]
     assert counter.frame_count == 2
 
 
@@ -340,38 +255,38 @@ def test_refusals_on_one_device(spoil, reason):
 
 
 def refusals(rank):
-    for spoil, reason in *REFUSED, (mark_quantised, "quantised with mxfp4"):
+    for spoil, reason in *REFUSED, (mark_quantised, "quantised with mxfp4 for other kernels"):
         model = build("mixtral")
         spoil(model)
         with pytest.raises(ValueError, match=reason):
             spread(model, "cpu", (1, 1, 2))
         assert model.config._experts_implementation == "eager"
+    with pytest.raises(ValueError, match="DbrxExperts does not support experts_implementation"):
+        spread(dbrx(), "cpu")
 
 
 def test_parallelize_refuses_them_too(ranks):
     ranks(refusals, 2)
 
 
-def generation(rank, arguments):
-    from examples import generate
+def dbrx(**options):
+    attention = {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8}
+    config = transformers.DbrxConfig(
+        d_model=H, n_heads=2, n_layers=1, vocab_size=8, attn_config=attention, ffn_config={"ffn_hidden_size": I}
+    )
+    return transformers.AutoModelForCausalLM.from_config(config, **options)
 
-    return generate.generate(generate.arguments().parse_args(arguments), torch.device("cpu"))
+
+def test_a_model_without_the_experts_interface_says_so():
+    register()
+    _layout.announce.cache_clear()
+    with pytest.warns(UserWarning, match="leaves these experts to transformers' own code: DbrxExperts"):
+        dbrx(experts_implementation="torch_ep")
 
 
-def test_the_generation_example_gives_stocks_text(ranks, tmp_path):
-    from tokenizers import Tokenizer, models, pre_tokenizers
-
-    words = Tokenizer(models.WordLevel({f"w{number}": number for number in range(VOCABULARY)}))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
-    model = build("qwen3_moe", use_cache=True)
-    model.save_pretrained(tmp_path)
-    arguments = [str(tmp_path), "w1 w2 w3", "w9", "w4 w5 w6 w7 w8", "--max-new-tokens", "8"]
-    stock = functools.partial(generation, 0, [*arguments, "--stock"])
-
-    # Ending the first answer early leaves its rank with nothing to do but serve the other.
-    model.generation_config.eos_token_id = int(stock()[0].split()[2][1:])
-    model.save_pretrained(tmp_path)
-    expected = stock()
-    assert len(expected[0].split()) < len(expected[1].split())
-    assert ranks(generation, 2, arguments) == [expected] * 2
+def test_bad_arguments():
+    for options in {"max_tokens": 0}, {"headroom": -1}, {"spare_experts": -1}, {"timeout": 0}:
+        with pytest.raises(ValueError, match=next(iter(options))):
+            register(**options)
+    with pytest.raises(ValueError, match="not spread over ranks"):
+        group_of(build("mixtral"))

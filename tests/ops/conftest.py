@@ -44,7 +44,7 @@ def trace():
             result = function(*args)
         calls = []
         for event in sorted(profile.events(), key=lambda event: event.time_range.start):
-            if event.name.startswith("ep::"):
+            if event.name.startswith("ep::") and event.name != "ep::_take_counts":
                 calls.append(f"{event.name[4:]} {event.input_shapes[0][0]}")
             elif event.name == "c10d::allreduce_":
                 calls.append("all_reduce")

@@ -7,6 +7,8 @@ import sys
 import uuid
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
 PROGRAM = """
 import torch
@@ -27,6 +29,7 @@ print(counts["fxgraph_cache_hit"], "hits,", counts["fxgraph_cache_miss"], "misse
 """
 
 
+@pytest.mark.exhaustive
 def test_a_new_process_finds_forward_and_backward_in_the_cache():
     (recipe,) = re.findall(r".*unsafe_marked_cacheable_functions.*", (ROOT / "docs/compile.md").read_text())
     command = [sys.executable, "-c", PROGRAM.format(recipe=recipe)]

@@ -32,8 +32,10 @@ def chain(graph):
     for node in graph.graph.find_nodes(op="call_function", target=torch.ops.higher_order.with_effects):
         token, op, *args = node.args
         assert token.op == "placeholder" if previous is None else token.args == (previous, 0)
-        shown = torch.fx.map_arg(args, lambda arg: list(arg.meta["val"].shape))
-        lines.append(f"{op.name()}({str(list(shown))[1:-1]})")
+        shown = torch.fx.map_arg(args, lambda arg: list(getattr(arg.meta["val"], "shape", ["serial"])))
+        pairs = zip(op._schema.arguments, shown, strict=False)
+        given = [value for formal, value in pairs if not formal.has_default_value() or value != formal.default_value]
+        lines.append(f"{op.name()}({str(given)[1:-1]})".replace("['serial']", "serial"))
         previous = node
     return "\n".join(lines)
 
@@ -45,17 +47,19 @@ def test_traced_graphs(group, routing, experts):
     assert_expected_inline(
         chain(forward),
         """\
-ep::dispatch([5, 16], [5, 2], [5, 2], 'g', 4, 22, 2, 4)
-ep::rail_barrier([0], 'g', 1)
-ep::combine([22, 16], [[22], [5, 2]], 'g', 8, [22])
-ep::mega_moe([5, 16], [5, 2], [5, 2], [4, 48, 16], [4, 16, 24], 'g', 2, 10)""",
+ep::dispatch([5, 16], [5, 2], [5, 2], 'g', 4, 22, 4, serial)
+ep::_take_counts([5, 2], 'g', 4)
+ep::rail_barrier([0], 'g', 1, serial)
+ep::combine([22, 16], [[22], [5, 2]], 'g', 8, [22], serial)
+ep::mega_moe([5, 16], [5, 2], [5, 2], [4, 48, 16], [4, 16, 24], 'g', 10, serial)
+ep::_take_counts([5, 2], 'g', 4)""",
     )
     assert_expected_inline(
         chain(backward),
         """\
-ep::_mega_moe_backward([5, 16], [10, 48], [True, True, True, True, False, False], [5, 16], [5, 2], [5, 2], [4, 48, 16], [4, 16, 24], 'g', 2)
-ep::_combine_backward([5, 16], [[22], [5, 2]], 'g', 8)
-ep::_dispatch_backward([22, 16], [22], [[22], [5, 2]], 'g', 2)""",
+ep::_mega_moe_backward([5, 16], [10, 48], [True, True, True, True, False, False, False, False, False, False], [5, 16], [5, 2], [5, 2], [4, 48, 16], [4, 16, 24], 'g', 10, serial)
+ep::_combine_backward([5, 16], [[22], [5, 2]], 'g', 8, serial)
+ep::_dispatch_backward([22, 16], [22], [[22], [5, 2]], 'g', 2, serial)""",
     )
 
 
@@ -161,3 +165,18 @@ def test_autocast_and_the_anchor_under_cuda_graphs():
                 torch.compiler.cudagraph_mark_step_begin()
                 assert_close(step(compiled, *inputs), wanted, rtol=0, atol=0)
         group.check()
+
+
+@pytest.mark.parametrize("op", ["routed", "fused"])
+def test_a_compiled_backward_does_not_run_on_the_heir_of_its_groups_name(group, routing, experts, op):
+    def model(x, ids, weights):
+        if op == "fused":
+            return torch_ep.mega_moe(x, ids, weights, *experts, group)
+        routed = torch_ep.dispatch(x, ids, weights, group, capacity=10)
+        return torch_ep.combine(routed.rows, routed.handle, group)
+
+    y = torch.compile(model, backend="aot_eager", fullgraph=True)(*routing(5))
+    group.close()
+    heir = torch_ep.ExpertGroup(num_experts=4, top_k=2, hidden=16, max_tokens=8, device="cpu", name="g")
+    with heir, pytest.raises(ValueError, match="group 'g' is closed"):
+        y.sum().backward()

@@ -47,7 +47,7 @@ def test_opcheck_mega_moe_backward(group, routing, experts, transposed, needs):
     inputs = [tensor.detach() for tensor in (*routing(5), gate_up, down)]
     biases = {"gate_up_bias": torch.randn(4, 48), "down_bias": torch.randn(4, 16)}
     y, saved = ep.mega_moe(*inputs, "g", saved_rows=4, **biases)
-    opcheck(ep._mega_moe_backward, y, saved, needs, *inputs, "g", 2, **biases)
+    opcheck(ep._mega_moe_backward, y, saved, needs, *inputs, "g", saved_rows=4, **biases)
 
 
 def test_dispatch_and_combine_gradients_are_the_derivatives(group, routing):

@@ -25,7 +25,7 @@ def refusals(function, good, *changes):
 
 def wrong_routing(x, ids, weights):
     return [
-        {"x": x[None]},
+        {"x": x[0, 0]},
         {"x": x.long()},
         {"x": x[:, :12]},
         {"x": [1.0]},
@@ -38,6 +38,8 @@ def wrong_routing(x, ids, weights):
         {"headroom": -1},
         {"headroom": 0.5},
         {"group": "g"},
+        {"tag": "first"},
+        {"tag": 2**63},
     ]
 
 
@@ -56,7 +58,7 @@ def test_dispatch(group, routing, device):
     assert_expected_inline(
         refusals(torch_ep.dispatch, good, *wrong_routing(x, ids, weights), *changes),
         """\
-ValueError: dispatch: x must be [T, H], got [1, 5, 16]
+ValueError: dispatch: x must be [T, H], got []
 TypeError: dispatch: x must be torch.bfloat16 or torch.float16 or torch.float32 or torch.float64, got torch.int64
 ValueError: dispatch: x is [T, H] = [5, 12], but H must be a positive multiple of 8
 TypeError: dispatch: x must be of type Tensor or Quantized, got list
@@ -69,6 +71,8 @@ TypeError: dispatch: expert_weights must be torch.float32, got torch.float16
 ValueError: dispatch: headroom must be from 0 to 2147483647, got -1
 TypeError: dispatch: headroom must be of type int, got float
 TypeError: dispatch: group must be of type ExpertGroup, got str
+TypeError: dispatch: tag must be of type int, got str
+ValueError: dispatch: tag must fit an int64, got 9223372036854775808
 ValueError: dispatch: capacity must be from 0 to 2147483647, got -1
 ValueError: dispatch: capacity must be from 0 to 2147483647, got 2147483648
 TypeError: dispatch: capacity must be of type int, got float
@@ -151,11 +155,16 @@ def test_mega_moe(group, routing, experts, device):
         {"down_bias": down[..., 0].double()},
         {"saved_rows": -1},
         {"activation": "silu"},
+        {"activation": torch_ep.ReLU2()},
+        {"activation": torch_ep.ReLU2(), "gate_up": (gate, up)},
+        {"activation": torch_ep.ReLU2(), "gate_up": up, "interleaved": True},
+        {"activation": torch_ep.ReLU2(), "gate_up": up, "gate_up_bias": gate_up[..., 0]},
+        {"x": x[None], "expert_ids": ids[:, None]},
     )
     assert_expected_inline(
         text,
         """\
-ValueError: mega_moe: x must be [T, H], got [1, 5, 16]
+ValueError: mega_moe: x must be [T, H], got []
 TypeError: mega_moe: x must be torch.bfloat16 or torch.float16 or torch.float32 or torch.float64, got torch.int64
 ValueError: mega_moe: x is [T, H] = [5, 12], but H must be a positive multiple of 8
 TypeError: mega_moe: x must be of type Tensor, got list
@@ -168,6 +177,8 @@ TypeError: mega_moe: expert_weights must be torch.float32, got torch.float16
 ValueError: mega_moe: headroom must be from 0 to 2147483647, got -1
 TypeError: mega_moe: headroom must be of type int, got float
 TypeError: mega_moe: group must be of type ExpertGroup, got str
+TypeError: mega_moe: tag must be of type int, got str
+ValueError: mega_moe: tag must fit an int64, got 9223372036854775808
 ValueError: mega_moe: gate_up must be [L, 2I, H] = [4, 48, 16], got [4, 16, 48]
 ValueError: mega_moe: gate_up must be [L, 2I, H] = [4, 48, 16], got [2, 48, 16]
 TypeError: mega_moe: gate_up must be torch.float32, got torch.bfloat16
@@ -182,7 +193,12 @@ ValueError: mega_moe: L, the number of experts in down, must be from 1 to 8192, 
 ValueError: mega_moe: gate_up_bias must be [L, 2I] = [4, 48], got [4, 24]
 TypeError: mega_moe: down_bias must be torch.float32, got torch.float64
 ValueError: mega_moe: saved_rows must be from 0 to 2147483647, got -1
-TypeError: mega_moe: activation must be torch_ep.SwiGLU(...) or torch_ep.GeGLU(), got 'silu'""",
+TypeError: mega_moe: activation must be torch_ep.SwiGLU(...), GeGLU() or ReLU2(), got 'silu'
+ValueError: mega_moe: gate_up must be [L, I, H] = [4, 24, 16], got [4, 48, 16]
+ValueError: mega_moe: 'relu2' has no gate, so gate_up must be one [L, I, H], got a (gate, up) pair
+ValueError: mega_moe: 'relu2' has no gate, so gate_up must be one [L, I, H], got interleaved=True
+ValueError: mega_moe: gate_up_bias must be [L, I] = [4, 24], got [4, 48]
+ValueError: mega_moe: expert_ids must be [T, K], or have the leading sizes of x, [1, 5], got [5, 1, 2]""",
     )
 
 
@@ -208,7 +224,7 @@ def test_activations(routing, experts):
 ValueError: SwiGLU: limit must be a positive float32 or None, got 0.0
 ValueError: SwiGLU: limit must be a positive float32 or None, got nan
 ValueError: SwiGLU: alpha and up_offset must be finite in float32, got inf and 0.0
-ValueError: mega_moe: activation must be 'swiglu' or 'geglu', got 'relu'
+ValueError: mega_moe: activation must be 'swiglu' or 'geglu' or 'relu2', got 'relu'
 ValueError: mega_moe: 'geglu' takes no alpha, limit or up_offset, got 1.0, 7.0 and 0.0""",
     )
 

@@ -2,11 +2,13 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 
 import torch_ep
+from tests.ops.format_1 import model as format_1
 
 NEW_PROCESS = """
 import sys
@@ -69,3 +71,16 @@ def test_a_saved_program_runs_in_a_new_process_that_has_the_group(group, routing
     missing, matches = result.stdout.splitlines()
     assert "no ExpertGroup named 'g'" in missing
     assert matches == str([True] * 4)
+
+
+def test_a_program_of_format_1_runs_and_trains():
+    program = torch.export.load(Path(format_1.__file__).with_name("program.pt2"))
+    with format_1.group() as group:
+        results = []
+        for model in format_1.Model(group), program.module():
+            x, ids, weights = format_1.inputs(9)
+            y = model(x.requires_grad_(), ids, weights.requires_grad_())
+            results.append((y, torch.autograd.grad(y.sum(), [x, weights, model.gate_up, model.down_bias])))
+        torch.testing.assert_close(*results)
+        with torch.no_grad():
+            torch.testing.assert_close(program.run_decompositions().module()(x, ids, weights), y)

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import torch_ep
-from torch_ep.ops import _torch
+from torch_ep._compat import TORCH, inductor
 
 
 @pytest.fixture
@@ -78,9 +78,9 @@ def test_independent_ops_and_all_reduces_keep_their_order(group, world, routing,
     assert calls == eager_calls
 
 
+@pytest.mark.skipif(TORCH >= (2, 14), reason="Inductor keeps effects in order")
 def test_control_effects_alone_do_not_keep_the_order(group, world, routing, trace, monkeypatch):
-    """When this fails on every supported torch, `_chain` can go."""
-    monkeypatch.setattr(_torch, "_chain", lambda graph: None)
+    monkeypatch.setattr(inductor, "_chain", lambda graph, ops: None)
     eager_calls, calls = orders(group, world, routing, trace, (400, 3, 60), True)
     assert sorted(calls) == sorted(eager_calls) and calls != eager_calls
 

@@ -19,15 +19,14 @@ SIZES = {"fp8": {"hidden": 400, "inner": 208}, "mxfp4": {"hidden": 416, "inner":
 
 
 def make(on, kind, tokens=None, **options):
-    return _kit.make(on, tokens, experts=4, top_k=2, **SIZES[kind], **options)
+    return _kit.make(on, tokens, **{"experts": 4, "top_k": 2} | SIZES[kind] | options)
 
 
-def gpt_oss(on):
+def gpt_oss(on, **options):
     """Biases large enough to reach the clamps. 320 ends in half a block like 2880, and is quick on a CPU."""
     size, activation = 2880 if on.device == "cuda" else 320, torch_ep.SwiGLU(alpha=1.702, limit=7.0, up_offset=1.0)
-    problem = _kit.make(
-        on, experts=4, top_k=2, hidden=size, inner=size, biases=True, activation=activation, interleaved=True
-    )
+    options |= {"activation": activation, "interleaved": True}
+    problem = _kit.make(on, experts=4, top_k=2, hidden=size, inner=size, biases=True, **options)
     return replace(problem, gate_up_bias=4 * problem.gate_up_bias)
 
 
@@ -60,38 +59,43 @@ def dequantized(on, problem, kind, pair=False):
         return torch_ep.dequantize(torch_ep.quantize(matrices.to(on.device), kind), torch.float64)
 
     gate_up = torch.cat([rounded(part) for part in problem.gate_up.chunk(2 if pair else 1, dim=1)], dim=1)
-    return replace(problem, gate_up=gate_up, down=rounded(problem.down))
+    options = {key: value for key, value in problem.options.items() if key != "fp8_activations"}
+    return replace(problem, gate_up=gate_up, down=rounded(problem.down), options=options)
 
 
-def through_fp8(rows):
+def through_fp8(rows, by_inverse=False):
+    """The kernels multiply `by_inverse` of the scale, which breaks some ties the other way."""
     parts = []
     for block in rows.float().split(128, dim=1):
-        scale = block.abs().amax(1, keepdim=True).clamp(min=1e-30) / 448
-        parts.append((block / scale).to(torch.float8_e4m3fn).float() * scale)
+        most = block.abs().amax(1, keepdim=True).clamp(min=1e-30)
+        scale = most * (1 / 448) if by_inverse else most / 448
+        parts.append((block * (1 / scale) if by_inverse else block / scale).to(torch.float8_e4m3fn).float() * scale)
     return torch.cat(parts, dim=1)
 
 
-def emulate(problem):
+def emulate(problem, by_inverse=False):
     """The forward of a dequantised problem in plain PyTorch, with x and the activations rounded to FP8."""
     device = problem.down.device
     x, ids, weights = (torch.cat(parts).to(device) for parts in (problem.x, problem.ids, problem.weights))
 
     def linear(rows, name, expert):
-        out, biases = through_fp8(rows) @ getattr(problem, name)[expert].float().T, getattr(problem, f"{name}_bias")
+        out = through_fp8(rows, by_inverse) @ getattr(problem, name)[expert].float().T
+        biases = getattr(problem, f"{name}_bias")
         return (out if biases is None else out + biases[expert].to(out)).to(x.dtype).float()
 
     y = torch.zeros_like(x, dtype=torch.float32)
     for expert in range(len(problem.down)):
         tokens, slots = torch.where(ids == expert)
         pre = linear(x[tokens], "gate_up", expert)
-        halves = (pre[:, 0::2], pre[:, 1::2]) if problem.options.get("interleaved") else pre.chunk(2, dim=1)
-        hidden = _activate(*halves, problem.options.get("activation", torch_ep.SwiGLU()))
-        y.index_add_(0, tokens, weights[tokens, slots, None] * linear(hidden, "down", expert))
+        activation = problem.options.get("activation", torch_ep.SwiGLU())
+        hidden = _activate(pre, activation, problem.options.get("interleaved", False))
+        y.index_add_(0, tokens, weights[tokens, slots, None].float() * linear(hidden, "down", expert))
     return y.to(x.dtype)
 
 
 def verify(on, problem, kind, pair=False, gradients=True):
     results = on(run, problem, kind, pair, gradients)
+    rounds_to_fp8 = kind == "fp8" or problem.options.get("fp8_activations")
     dtype, problem = problem.down.dtype, dequantized(on, problem, kind, pair)
     exact, plain = (_kit._plain(problem, "fused", each, on.device) for each in (torch.float64, dtype))
     assert all(set(result) == (set(exact) - set(MATRICES) if gradients else {"y"}) for result in results)
@@ -101,10 +105,10 @@ def verify(on, problem, kind, pair=False, gradients=True):
     emulated = emulate(problem).double()
     error, allowed = (got["y"] - exact["y"]).norm(), (emulated - exact["y"]).norm()
     assert error <= 1.2 * allowed, f"y is off by {error:.3g}, and the emulation by {allowed:.3g}"
-    if kind == "fp8":
+    if rounds_to_fp8:
         y = got.pop("y")
         if on.device == "cpu":  # The same roundings, so only a value on the edge between two FP8 numbers can differ.
-            assert (y - emulated).norm() <= 0.2 * allowed
+            assert (y - emulate(problem, by_inverse=on.setup.backend == "cuda")).norm() <= 0.2 * allowed
     # The rest is the arithmetic of the dequantised matrices, and is held to its far smaller error.
     for key, value in got.items():
         _kit._assert_near(key, value, exact[key], plain[key], problem.down.shape[1] ** 0.5 * (key == "weights"))

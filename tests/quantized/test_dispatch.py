@@ -79,3 +79,53 @@ def test_after_a_fault_rows_dequantise_to_nan(on):
     (rows,) = on(_too_small, _kit.make(on))
     assert rows.shape == (3, 128)
     assert rows.isnan().all()
+
+
+def _straight_through(rank, setup, problem):
+    """x's gradient as FP8 tokens, and as their values. Rank 1's tokens are frozen, and it still has to answer."""
+    tensors, results = problem.local(rank, setup.device), []
+    with setup.group(problem) as group:
+        for fp8 in True, False:
+            x = tensors["x"] if fp8 else torch_ep.dequantize(torch_ep.quantize(tensors["x"], "fp8"), setup.dtype)
+            x, weights = x.detach().requires_grad_(rank != 1), tensors["weights"].clone().requires_grad_()
+            routed = torch_ep.dispatch(torch_ep.quantize(x, "fp8") if fp8 else x, tensors["ids"], weights, group)
+            rows = torch_ep.dequantize(routed.rows, setup.dtype) if fp8 else routed.rows
+            torch_ep.combine(rows.sin(), routed.handle, group, weights=routed.weights).backward(tensors["grad"])
+            results.append(_kit.to_cpu({"weights": weights.grad} | ({"x": x.grad} if rank != 1 else {})))
+    _kit.assert_same_bits(*results)
+    assert all(each.any() for each in results[0].values())
+
+
+@over(EVERY_SIZE)
+def test_tokens_get_their_gradient_straight_through_the_rounding(on):
+    on(_straight_through, _kit.make(on))
+
+
+def test_a_gradient_that_cannot_reach_the_tokens_is_refused():
+    x, ids = torch.randn(3, 128, requires_grad=True), torch.zeros(3, 1, dtype=torch.int64)
+    with torch_ep.ExpertGroup(num_experts=1, top_k=1, hidden=128, max_tokens=3, device="cpu") as group:
+
+        def rebuilt(x):
+            return torch_ep.dispatch(torch_ep.Quantized(*torch_ep.quantize(x, "fp8")), ids, ids.float(), group)
+
+        for call in rebuilt, torch.compile(rebuilt, backend="aot_eager", fullgraph=True):
+            with pytest.raises((ValueError, RuntimeError), match="require grad"):
+                call(x)
+        data, scales = torch_ep.dispatch(torch_ep.quantize(x, "fp8"), ids, ids.float(), group).rows
+        with pytest.raises(RuntimeError, match=r"use torch_ep\.dequantize"):
+            (data.float() * scales).sum().backward()
+
+
+def test_compiled_code_refuses_it_too_and_lets_unused_scales_pass():
+    x = torch.randn(3, 128, requires_grad=True)
+
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def both_ways(x):
+        tokens = torch_ep.quantize(x, "fp8")
+        return torch_ep.dequantize(tokens), tokens.data.float() * tokens.scales
+
+    both_ways(x)[0].sum().backward()
+    assert torch.equal(x.grad, torch.ones_like(x))
+    with pytest.raises(RuntimeError, match=r"use torch_ep\.dequantize"):
+        both_ways(x)[1].sum().backward()
+    torch.library.opcheck(torch.ops.ep._refuse_scale_gradient, (torch.zeros(3, 1),))

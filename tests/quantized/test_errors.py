@@ -48,11 +48,14 @@ def send(x):
 CASES = [
     (lambda: moe(pair((2, 192, 160), FP8, (2, 1, 2))), ValueError, r"gate_up.scales .* \[2, 2, 2\], got \[2, 1, 2\]"),
     (lambda: moe(down=pair((2, 160, 96), FP8, (2, 160, 1))), ValueError, r"down.scales .* 128 x 128"),
-    (lambda: moe(pair((2, 192, 160), FP8, (2, 2, 2), torch.bfloat16)), TypeError, "float32, got torch.bfloat16"),
-    (lambda: moe(pair((2, 192, 160), FP8, (2, 2, 2), E8M0)), TypeError, "float32, got torch.float8_e8m0fnu"),
+    (
+        lambda: moe(pair((2, 192, 160), FP8, (2, 2, 2), torch.bfloat16)),
+        TypeError,
+        "float32 or .*e8m0fnu or torch.uint8, got torch.bfloat16",
+    ),
     (lambda: moe(pair((2, 192, 80), FP4, (2, 192, 5))), TypeError, "MXFP4 gate_up.scales .* got torch.float32"),
     (lambda: moe(pair((2, 192, 80), FP4, (2, 192, 10), E8M0)), ValueError, r"\[2, 192, 5\], got \[2, 192, 10\]"),
-    (lambda: moe(pair((2, 192, 10, 8), torch.uint8, (2, 192, 10), torch.uint8)), ValueError, "K/32, 16"),
+    (lambda: moe(pair((2, 192, 10, 8), torch.uint8, (2, 192, 10), torch.uint8)), ValueError, "in/32, 16"),
     (lambda: moe(pair((2, 192, 160), torch.float8_e5m2, (2, 2, 2))), TypeError, "gate_up.data .* got .*e5m2"),
     (lambda: moe(down=pair((2, 160, 24), FP4, (2, 160, 1), E8M0)), ValueError, "48 values.* multiple of 32"),
     (lambda: moe(fp8(2, 48, 160), fp8(2, 160, 24)), ValueError, "multiples of 16, got 160 and 24"),

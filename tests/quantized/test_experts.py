@@ -118,7 +118,7 @@ def _outputs(rank, setup, problems, kind):
         outputs = []
         for problem in problems:
             tokens = {key: getattr(problem, key)[rank].to(setup.device) for key in ("x", "ids", "weights")}
-            outputs.append(_kit.forward(group, tensors | tokens).cpu())
+            outputs.append(_kit.forward(group, tensors | tokens, **problem.options).cpu())
         group.check()
     return outputs
 
@@ -205,3 +205,26 @@ def test_no_dequantised_copy_is_made(kind):
     before = torch.cuda.memory_allocated()
     step(None, tensors)
     assert torch.cuda.max_memory_allocated() - before < tensors["gate_up"].data.nbytes
+
+
+@over(EVERY_SIZE)
+@pytest.mark.parametrize("kind", FORMATS)
+def test_relu2(on, kind):
+    verify(on, make(on, kind, biases=True, activation=torch_ep.ReLU2()), kind)
+
+
+def _with_exponents(rank, setup, problem):
+    tensors = quantized(problem.local(rank, setup.device), "fp8")
+    exponents = {key: (tensors[key].scales.log2().ceil() + 127).to(torch.uint8) for key in ("gate_up", "down")}
+    forms = lambda e: torch.exp2(e.float() - 127), lambda e: e, lambda e: e.view(torch.float8_e8m0fnu)
+    with setup.group(problem) as group:
+        layers = [{key: tensors[key]._replace(scales=form(e)) for key, e in exponents.items()} for form in forms]
+        wanted, *results = (step(group, tensors | each) for each in layers)
+    for result, each in zip(results, layers[1:], strict=True):
+        _kit.assert_same_bits(result, wanted)
+        assert torch.equal(torch_ep.dequantize(each["down"]), torch_ep.dequantize(layers[0]["down"]))
+
+
+@over(EVERY_SIZE)
+def test_fp8_scales_may_be_exponents(on):
+    on(_with_exponents, make(on, "fp8"))

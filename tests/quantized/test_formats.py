@@ -32,7 +32,7 @@ def test_fp8_weights_have_a_scale_per_block_short_ones_included():
 def test_fp8_tokens_have_a_scale_per_128_values(tokens):
     x = torch.randn(400, tokens, dtype=torch.bfloat16, requires_grad=True).T
     pair = quantize(x, "fp8")
-    assert (pair.scales.shape, pair.scales.requires_grad, pair.data.is_contiguous()) == ((tokens, 4), False, True)
+    assert (pair.scales.shape, pair.scales.requires_grad, pair.data.is_contiguous()) == ((tokens, 4), True, True)
     assert torch.equal(dequantize(pair), through_fp8(x))
 
 

@@ -56,7 +56,7 @@ def test_opcheck(layer, kind):
     assert calls.seen[ops._mega_moe_backward.default][1].shape[0] == 0  # nothing was saved
     leaves = {ops.mega_moe.default: (0, 2), ops._mega_moe_backward.default: ()}
     if kind == "fp8":
-        leaves[ops._dispatch_fp8.default] = (3,)
+        leaves[ops._dispatch_quantized.default] = (3,)
     for op, positions in leaves.items():
         args = [
             arg.detach().requires_grad_(at in positions) if torch.is_tensor(arg) else arg
@@ -99,6 +99,28 @@ def test_inductor_dispatches_fp8(layer, capacity):
         row_weights.backward(row_weights.detach() + 1)
         results.append({"rows": torch_ep.dequantize(rows), "weights": row_weights, "gradient": weights.grad})
     _kit.assert_same_bits(*results)
+
+
+@pytest.mark.parametrize(("setup", "kind"), [(CPU, "fp8")])
+@pytest.mark.parametrize("compiled", ["all", "quantize", "dispatch", "dequantize"])
+def test_the_tokens_gradient_passes_through_compiled_code(layer, compiled):
+    group, tensors = layer
+    steps = {
+        "quantize": lambda x: torch_ep.quantize(x, "fp8"),
+        "dispatch": lambda x: torch_ep.dispatch(x, tensors["ids"], tensors["weights"], group, capacity=24).rows,
+        "dequantize": lambda rows: torch_ep.dequantize(rows).sin(),
+    }
+
+    def run(x):
+        return steps["dequantize"](steps["dispatch"](steps["quantize"](x)))
+
+    x = tensors["x"].requires_grad_()
+    wanted = torch.autograd.grad(run(x).sum(), x)
+    if compiled == "all":
+        run = torch.compile(run, fullgraph=True)
+    else:
+        steps[compiled] = torch.compile(steps[compiled], fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(torch.autograd.grad(run(x).sum(), x), wanted)
 
 
 @each_format
@@ -148,7 +170,7 @@ def test_a_graph_replays_with_new_tokens_and_weights(layer, setup, kind):
     def run():
         x, weights = (tensors[key].detach().requires_grad_() for key in ("x", "weights"))
         y = _kit.forward(group, tensors | {"x": x, "weights": weights})
-        z = routed_fp8(group, torch_ep.quantize(x, "fp8"), tensors["ids"], tensors["weights"], 24)
+        z = routed_fp8(group, torch_ep.quantize(x, "fp8"), tensors["ids"], tensors["weights"], 24).detach()
         d_x, d_weights = torch.autograd.grad(y, (x, weights), tensors["grad"])
         return {"y": y.detach(), "z": z, "x": d_x, "weights": d_weights}
 

@@ -47,7 +47,8 @@ def build():
 @functools.cache
 def plugin():
     """Makes it this process's. NCCL must not have started yet."""
-    os.environ |= {"NCCL_NET_PLUGIN": str(build()), "NCCL_NET_PLUGIN_REF_COUNT": "1", "NCCL_GIN_NCONTEXTS": "1"}
+    os.environ |= {"NCCL_NET_PLUGIN": str(build()), "NCCL_NET_PLUGIN_REF_COUNT": "1"}
+    os.environ.setdefault("NCCL_GIN_NCONTEXTS", "1")  # Each stands for a network card.
     library = ctypes.CDLL(str(build()))
     library.loopback_count.restype = ctypes.c_uint64
     return library
@@ -65,9 +66,13 @@ def group(flags, **settings):
             return torch_ep.ExpertGroup(**settings)
     plugin().loopback_set_direct(flags == "putValue")
     plugin().loopback_set_delay(*DELAY)
-    with warnings.catch_warnings():
+    join = _gin.Gin.join
+
+    def join_knowingly(gin, *arguments):
+        join(gin, *arguments)
+        # In direct mode the plugin hands NCCL a proxy's queues, so only the test knows that `putValue` is safe.
+        gin.put_value |= flags == "putValue"
+
+    with mock.patch.object(_gin.Gin, "join", join_knowingly), warnings.catch_warnings():
         warnings.filterwarnings("error", "torch_ep crosses domains with collectives")
-        made = torch_ep.ExpertGroup(**settings)
-    # In direct mode the plugin hands NCCL a proxy's queues, so only the test knows that `putValue` is safe.
-    made._backend._rail.link.network.put_value |= flags == "putValue"
-    return made
+        return torch_ep.ExpertGroup(**settings)

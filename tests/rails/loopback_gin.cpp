@@ -33,7 +33,7 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-std::atomic<bool> direct{false};
+std::atomic<bool> direct{false}, refusing{false};
 std::atomic<int> least_delay_us{0}, most_delay_us{0}, signalled_delay_us{0};
 std::atomic<uint64_t> counts[4];
 enum Count { kBytes, kValues, kSignals, kOvertakes };
@@ -343,6 +343,7 @@ int create_queues(void* raw, int signals, int, void** context, ncclNetDeviceHand
 }
 
 int register_region(void* comm, void* base, size_t size, int kind, uint64_t, void** handle, void** device_handle) {
+  if (refusing) return kInvalidUsage;
   *handle = *device_handle = comm_of(comm).add_region(base, size, kind == kDeviceMemory);
   return kSuccess;
 }
@@ -429,6 +430,8 @@ void loopback_set_direct(bool on) { direct = on; }
 void loopback_set_delay(int least_us, int most_us) { least_delay_us = least_us, most_delay_us = most_us; }
 
 void loopback_hold_signalled(int more_us) { signalled_delay_us = more_us; }
+
+void loopback_refuse_regions(bool on) { refusing = on; }
 
 uint64_t loopback_count(int which) { return counts[which]; }
 

@@ -15,14 +15,21 @@ from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 import pytest
 
 from tests.rails import _loopback
-from torch_ep.backends.cuda._compile import Source, compile_cubin
+from torch_ep.backends.cuda.runtime.compile import Source, compile_cubin
 from torch_ep.backends.rails import _gin
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux" or not shutil.which("g++"), reason="needs Linux and g++")
 
 
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_100"])
-@pytest.mark.parametrize(("file", "names"), [("route.cu", ["ep_route", "ep_pack"]), ("exchange.cu", ["ep_exchange"])])
+@pytest.mark.parametrize(
+    ("file", "names"),
+    [
+        ("route.cu", ["ep_route", "ep_pack", "ep_heed"]),
+        ("exchange.cu", ["ep_exchange"]),
+        ("paced.cu", ["ep_paced_exchange", "ep_deliver"]),
+    ],
+)
 def test_the_rail_kernels_compile_as_they_are_loaded(file, names, arch):
     cubin = compile_cubin(Source.of(file), arch)
     assert all(f".text.{name}\0".encode() in cubin for name in names)

@@ -8,7 +8,7 @@ import torch_ep
 from tests.contract._kit import assert_same_bits, caught, forward
 from tests.contract._setups import Setup, cpu_threads, over
 from tests.quantized._layers import make, quantized, run, verify
-from torch_ep.backends.rails._links import DeviceLink
+from torch_ep.backends.rails._plans import Rail
 
 GLOO = [Setup("collective", "phases", 4, "cpu", size) for size in (2, 1)]
 KERNELS = [Setup("cuda", "phases", 4, "cuda", size) for size in (2, 1)]
@@ -37,13 +37,13 @@ def test_the_bits_are_those_of_one_domain(on):
 
 @over(KERNELS[:1])
 def test_the_kernels_send_a_byte_per_value(on, monkeypatch):
-    widths, exchange = set(), DeviceLink.exchange
+    widths, exchange = set(), Rail.exchange
 
-    def noting(link, launcher, op, pieces, homeward):
-        widths.add((homeward, *(piece.token_bytes for piece in pieces)))
-        exchange(link, launcher, op, pieces, homeward)
+    def noting(rail, load, **fields):
+        widths.add((not load.headers, *(piece["token_bytes"] for piece in load.pieces)))
+        exchange(rail, load, **fields)
 
-    monkeypatch.setattr(DeviceLink, "exchange", noting)
+    monkeypatch.setattr(Rail, "exchange", noting)
     on(run, make(on, "fp8"), "fp8", False, False)
     # Out go two ids, two weights, and 400 values with four scales. A 16-bit sum comes home.
     assert widths == {(False, 8, 8, 400 + 16), (True, 800)}
@@ -68,4 +68,4 @@ def test_collectives_refuse_ranks_of_different_formats(on):
     """Gloo would abort the process on a message of the wrong size."""
     errors = on(_forward, make(on, "fp8", dtype=torch.bfloat16), [1], 200)
     assert all(isinstance(error, torch_ep.OutOfStepError) for error in errors)
-    assert "416 bytes per token against 800; every rank must use FP8, or none" in str(errors[0])
+    assert all("FP8 experts" in str(error) and "nothing quantised" in str(error) for error in errors)

@@ -1,16 +1,20 @@
 """The rail barrier and `reset()` on real GIN, over the loopback plugin. The contract suite covers the ops."""
 
+import os
 import time
 import warnings
+from unittest import mock
 
 import pytest
 import torch
 
 import torch_ep
-from tests.contract._kit import caught, check, forward, make, step, to_cpu
+from tests.contract._kit import caught, check, forward, make, step, to_cpu, verify
 from tests.contract._setups import gin, host_barrier, over, processes
 from tests.rails import _loopback
+from torch_ep.backends.rails import _gin
 from torch_ep.testing import capture
+from torch_ep.testing._processes import Pool
 
 ROUNDS, REPLAYS = 20, 10  # Time slices make a round take tens of milliseconds.
 
@@ -21,7 +25,7 @@ def _since(before):
 
 def _rounds(rank, setup, problem):
     with setup.group(problem) as group:
-        group._backend.set_round(2**24 - REPLAYS // 2)
+        group._backend.reset(2**24 - REPLAYS // 2)
         before = _loopback.counts()
         replay = capture(lambda: [torch_ep.rail_barrier(group, tag=turn % 16) for turn in range(ROUNDS)])
         for _ in range(REPLAYS):
@@ -56,6 +60,12 @@ def _reordered(rank, setup, problem):
         result = to_cpu(step(group, problem.local(rank, setup.device), path="both", capacity=1000))
         group.check()
         return result, _since(before)["overtakes"]
+
+
+@pytest.mark.smoke
+@over(gin((2, 1))[:1])
+def test_tokens_cross_between_two_domains(on):
+    verify(on, make(on), path="routed", capacity=1000)
 
 
 @over(gin((2, 2)))
@@ -138,3 +148,49 @@ def test_without_gin_the_group_says_so_and_uses_collectives(on):
     results, messages = zip(*on(_without_gin, problem), strict=True)
     check(on, problem, results, "both")
     assert all(len(each) == 1 and "GIN cannot serve" in each[0] for each in messages), messages
+
+
+def _two_cards_then_a_refusal(rank, setup, problem):
+    os.environ["NCCL_GIN_NCONTEXTS"] = "2"
+    mine, register = problem.local(rank, setup.device), _gin.Gin.register
+    few = {key: value[:8] if key in ("x", "ids", "weights") else value for key, value in mine.items()}
+    with setup.group(problem) as group:
+        signals = []
+        for each in (few, mine):
+            before = _loopback.counts()
+            forward(group, each)
+            group.check()
+            signals.append(_since(before)["signals"])
+            host_barrier()
+        striped = to_cpu(step(group, mine))
+        group.check()
+        host_barrier()
+
+    def refuse_on_rank_1(gin, workspace):
+        _loopback.plugin().loopback_refuse_regions(rank == 1)
+        register(gin, workspace)
+
+    with mock.patch.object(_gin.Gin, "register", refuse_on_rank_1), warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        sizes = {"num_experts": len(problem.down), "top_k": mine["ids"].shape[1], "hidden": mine["x"].shape[1]}
+        group = torch_ep.ExpertGroup(**sizes, max_tokens=len(mine["x"]), ranks_per_domain=1)
+    with group:
+        fallen_back = to_cpu(step(group, mine))
+        group.check()
+    return signals, striped, fallen_back, [str(each.message) for each in seen if "torch_ep" in str(each.message)]
+
+
+@over(gin((2, 1))[:1])
+def test_large_puts_use_every_card_and_a_refused_registration_falls_back(on, forks):
+    _loopback.build()  # or skips
+    problem = make(on, [1500, 1500], hidden=256)  # Most of a rank's 750 KiB of tokens cross.
+    pool = Pool(2, "cuda", "gloo", forks)  # NCCL reads its settings once, and rank 0 is left with a thread inside it.
+    try:
+        outcomes = pool.run(_two_cards_then_a_refusal, (on.setup, problem), 120)
+    finally:
+        pool.close(patience=0)
+    signals, striped, fallen_back, messages = zip(*outcomes, strict=True)
+    assert all(large > small for small, large in signals), signals
+    check(on, problem, striped)
+    check(on, problem, fallen_back)
+    assert all(len(each) == 1 and "registering the workspace failed on rank 1" in each[0] for each in messages)

@@ -6,9 +6,7 @@ import torch
 import torch_ep
 from tests.contract._kit import check, forward, make, verify
 from tests.contract._setups import Setup, over
-from torch_ep._members import Alone
-from torch_ep.backends import rails
-from torch_ep.backends._contract import Activation, Config, Experts
+from torch_ep.testing._stages import first_of
 
 GIB = 2**30
 DEEPSEEK_V3 = {"num_experts": 256, "top_k": 8, "hidden": 7168, "max_tokens": 4096}
@@ -38,42 +36,32 @@ def _workspace(domains):
     return torch_ep.workspace_bytes(world_size=8 * domains, ranks_per_domain=8, **DEEPSEEK_V3)
 
 
-def test_the_workspace_grows_no_faster_than_the_domains():
+def test_the_workspace_holds_only_the_chunks_in_flight():
     per_domain = [_workspace(domains) / domains for domains in (2, 4, 8, 16, 32)]
     assert per_domain == sorted(per_domain, reverse=True)
-    rows = 4096 * (8 + 2) * 7168 * 2
-    assert rows < min(per_domain) and max(per_domain) < 1.01 * rows
+    for size, share in zip(per_domain, (1 / 3, *[1 / 6] * 4), strict=True):
+        assert size == pytest.approx(4096 * 7168 * 2 * (8 + 12) * share, rel=0.01)
+    assert _workspace(8) <= 2.5 * GIB and _workspace(32) <= 9 * GIB
 
 
-class _FirstOfMany(Alone):
-    """The peers never come. Allocations follow from shapes alone, so one rank that times out shows them all."""
-
-    in_process = "phases"
-
-    def __init__(self, size):
-        self.rank, self.global_ranks = 0, list(range(size))
-
-    def share(self, nbytes, device):
-        memory, addresses = super().share(nbytes, device)
-        return memory, addresses * len(self.global_ranks)
+def test_a_group_for_decoding_has_one_chunk():
+    size = torch_ep.workspace_bytes(world_size=64, ranks_per_domain=8, **DEEPSEEK_V3 | {"max_tokens": 128})
+    assert size == pytest.approx(8 * 128 * 7168 * 2 * (8 + 2), rel=0.01)
 
 
 def _peak_of_a_forward(domains):
-    config, device = Config(8 * domains, 8, timeout=1e-3, **DEEPSEEK_V3), torch.device("cuda", 0)
-    share, (tokens, hidden) = config.local_experts, (config.max_tokens, config.hidden)
+    """Allocations follow from shapes alone, so one rank whose peers never come shows them all."""
+    share, tokens, hidden = 32 // domains, DEEPSEEK_V3["max_tokens"], DEEPSEEK_V3["hidden"]
     x, gate_up, down = (
-        torch.zeros(shape, dtype=torch.bfloat16, device=device)
+        torch.zeros(shape, dtype=torch.bfloat16, device="cuda")
         for shape in ((tokens, hidden), (share, 4096, hidden), (share, hidden, 2048))
     )
-    ids, load = torch.randint(256, (tokens, 8), device=device), torch.zeros(share, dtype=torch.int64, device=device)
-    experts = Experts(gate_up, None, down, None, None, False, Activation(False, 1.0, float("inf"), 0.0))
-    weights = torch.rand(tokens, 8, device=device)
+    ids, weights = torch.randint(256, (tokens, 8), device="cuda"), torch.rand(tokens, 8, device="cuda")
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    backend = rails.around_kernels(config, _FirstOfMany(8 * domains), device, None, load)
-    assert backend.workspace.numel() == _workspace(domains)
-    backend.mega_moe(x, ids, weights, experts, 0, 2)
-    backend.close()
+    with first_of(8 * domains), torch_ep.ExpertGroup(**DEEPSEEK_V3, ranks_per_domain=8, backend="cuda") as group:
+        assert group._backend.workspace.numel() == _workspace(domains)
+        torch_ep.mega_moe(x, ids, weights, gate_up, down, group)
     return torch.cuda.max_memory_allocated() - before
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -25,6 +26,11 @@ CHECKPOINTS = {
     "full": functools.partial(checkpoint, use_reentrant=False),
     "selective": functools.partial(checkpoint, use_reentrant=False, context_fn=SELECTIVE),
 }
+
+
+def exhaustive(*values):
+    """A case that adds little to those beside it, and runs only with `-m exhaustive`."""
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
 
 
 class Block(nn.Module):
@@ -54,11 +60,15 @@ class Model(nn.Module):
         torch.manual_seed(0)
         self.blocks = nn.ModuleList(Block(**settings) for _ in range(layers))
         self.first = nn.Linear(HIDDEN, HIDDEN, bias=False)
+        self.skipped = None
 
     def forward(self, x, scores):
         x = self.first(x)
-        for block in self.blocks:
-            x = block(x, scores)
+        for index, block in enumerate(self.blocks):
+            x = x if index == self.skipped else block(x, scores)
+        return self.finish(x)
+
+    def finish(self, x):
         return x.to(torch.promote_types(x.dtype, torch.float32)).square().sum() / MAX_TOKENS
 
 
@@ -107,14 +117,14 @@ def mesh_of(device, shape, names=NAMES):
     return init_device_mesh(device, shape, mesh_dim_names=names)
 
 
-def spread(model, device, shape, names=NAMES, **options):
+def spread(model, device, shape=None, names=NAMES, mesh=None, **options):
     """`parallelize`, on the GPU with the kernels and in bfloat16."""
     if device == "cuda":
         options = {"backend": "cuda", **options}
         if options.get("fsdp", True):
             options["mp_policy"] = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
     options = {"max_tokens": MAX_TOKENS, "top_k": TOP_K, "timeout": 120, **options}
-    return torch_ep.parallelize(model, mesh_of(device, shape, names), **options)
+    return torch_ep.parallelize(model, mesh or mesh_of(device, shape, names), **options)
 
 
 def whole(tensor):
@@ -156,11 +166,13 @@ def three_steps(model, loss_of, optimizer=sgd, micro_batches=2):
     return first | weights(model)
 
 
-def assert_trains_like_one_process(model, original, device, batches_of=uneven_batches, dtype=None, **settings):
+def assert_trains_like_one_process(
+    model, original, device, batches_of=uneven_batches, dtype=None, call=None, **settings
+):
     """`original` is `model` as it was before `parallelize`."""
     rank = dist.get_rank()
-    ours = three_steps(model, lambda seed: model(*batches_of(seed, device)[rank]), **settings)
-    if rank == 0:
+    ours = three_steps(model, lambda seed: (call or model)(*batches_of(seed, device)[rank]), **settings)
+    if rank == 0:  # The model is idle, so these optimizers' steps are no collective.
         plain, exact = (
             three_steps(twin.model, lambda seed, twin=twin: twin(batches_of(seed, device)), **settings)
             for twin in (OneProcess(original, each, device) for each in (dtype or DTYPES[device], torch.float64))
@@ -171,4 +183,25 @@ def assert_trains_like_one_process(model, original, device, batches_of=uneven_ba
 
 def on_ranks(ranks, function, device, *args):
     """Runs `function(rank, device, *args)` on the one pool of four processes that these tests share."""
-    return ranks(function, RANKS, device, *args, device=device, process_backend="nccl" if device == "cuda" else "gloo")
+    if device == "cuda":
+        return ranks(function, RANKS, device, *args, device=device, process_backend="nccl")
+    results, asked = zip(*ranks(_sharing_process_groups, RANKS, function, device, *args), strict=True)
+    assert all(each == asked[0] for each in asked), "every rank must take part in making every process group"
+    return list(results)
+
+
+def _sharing_process_groups(rank, function, *args):
+    """Meshes get one process group for each set of ranks, since every gloo group's thread wakes 100 times a second."""
+    asked = []
+
+    def new_group(ranks, **_):
+        asked.append(tuple(ranks))
+        return _process_group(asked[-1])
+
+    with mock.patch("torch.distributed.device_mesh.new_group", new_group):
+        return function(rank, *args), asked
+
+
+@functools.cache
+def _process_group(ranks):
+    return dist.new_group(list(ranks))

@@ -1,11 +1,13 @@
 """Activation checkpointing: what is rerun, and what is kept."""
 
 import copy
+import functools
 import gc
 
 import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
+from torch.utils.checkpoint import _CachingTorchDispatchMode, checkpoint, create_selective_checkpoint_contexts
 
 import torch_ep
 from tests.training import _model as m
@@ -110,15 +112,40 @@ def test_the_policy_keeps_the_routing_of_the_forward_pass(ranks, device):
 def test_a_full_checkpoint_survives_an_id_that_flips_in_the_rerun(ranks, device):
     same_gradients, loads, checkpointed_loads = zip(*m.on_ranks(ranks, flipped, device, "full"), strict=True)
     assert not any(same_gradients)
-    assert sum(checkpointed_loads) == 2 * sum(loads)
+    assert checkpointed_loads == loads
 
 
 def test_the_policy_lets_a_router_normalise_in_place():
     def router(logits):
-        values = logits.softmax(1).topk(2).values
+        values = logits.topk(4).values  # the first op that the policy sees
+        values /= 3
+        values = values.softmax(1).topk(2).values
         values /= values.sum(1, keepdim=True)
         return values.square().sum()
 
     logits = torch.randn(5, 8, requires_grad=True)
     grads = [torch.autograd.grad(m.CHECKPOINTS[kind](router, logits), logits)[0] for kind in ("none", "selective")]
     assert torch.equal(*grads)
+
+
+def test_other_policies_keep_torchs_check_of_a_changed_topk():
+    def router(logits):
+        return logits.topk(2).values.div_(3).square().sum()
+
+    contexts = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.topk.default])
+    loss = checkpoint(router, torch.randn(5, 8, requires_grad=True), use_reentrant=False, context_fn=contexts)
+    with pytest.raises(RuntimeError, match="has been mutated"):
+        loss.backward()
+
+
+def test_another_library_may_register_a_rule_for_topk():
+    seen = []
+
+    def rule(mode, op, types, args, kwargs):
+        seen.append(op)
+        return mode.__torch_dispatch__(op, types, args, kwargs)
+
+    with torch.library._scoped_library("aten", "FRAGMENT") as library:
+        torch.library.register_torch_dispatch("aten::topk", _CachingTorchDispatchMode, rule, lib=library)
+        m.CHECKPOINTS["selective"](lambda logits: logits.topk(2).values, torch.randn(5, 8, requires_grad=True))
+    assert seen == [torch.ops.aten.topk.default]

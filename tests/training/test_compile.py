@@ -9,15 +9,22 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 import torch_ep
 from tests.training import _model as m
 
-# Inductor, with dynamic sizes, takes each mesh once and each kind of checkpointing once. aot_eager, which partitions
-# the graph the same way in a fraction of the time, takes the other pairs.
-INDUCTOR = {(1, 1, 4): "none", (1, 2, 2): "selective", (2, 1, 2): "full"}
+# aot_eager partitions a graph as Inductor does, in a fraction of the time. Inductor gets dynamic sizes.
+CASES = [
+    ("cpu", (1, 1, 4), "none", "aot_eager"),
+    ("cpu", (2, 1, 2), "full", "aot_eager"),
+    ("cpu", (1, 2, 2), "selective", "aot_eager"),
+    m.exhaustive("cpu", (1, 2, 2), "selective", "inductor"),  # The demo runs Inductor too.
+    pytest.param("cuda", (1, 1, 4), "none", "aot_eager", marks=pytest.mark.gpu),
+    pytest.param("cuda", (2, 1, 2), "full", "aot_eager", marks=pytest.mark.gpu),
+    pytest.param("cuda", (1, 2, 2), "selective", "inductor", marks=pytest.mark.gpu),
+]
 
 
-def compile_blocks(model, backend):
+def compile_blocks(model, backend, dynamic=False):
     torch.compiler.reset()
     for block in model.blocks:
-        block.compile(fullgraph=True, dynamic=backend == "inductor", backend=backend)
+        block.compile(fullgraph=True, dynamic=dynamic, backend=backend)
 
 
 def steady_batches(seed, device):
@@ -25,49 +32,63 @@ def steady_batches(seed, device):
     return m.uneven_batches(seed * m.RANKS, device)
 
 
-def train(rank, device, shape, checkpointing):
+def train(rank, device, shape, checkpointing, backend):
     model = m.Model(checkpointing=checkpointing)
-    original = copy.deepcopy(model)
+    original, batches = copy.deepcopy(model), m.uneven_batches if backend == "inductor" else steady_batches
     with m.spread(model, device, shape) as group:
-        inductor = INDUCTOR[shape] == checkpointing
-        compile_blocks(model, "inductor" if inductor else "aot_eager")
-        m.assert_trains_like_one_process(model, original, device, m.uneven_batches if inductor else steady_batches)
-        return int(group.expert_load.sum())
+        # Unless a plain checkpoint would rerun their ops, eager ranks stay in step with a compiled one.
+        if rank == 1 or checkpointing == "full":
+            compile_blocks(model, backend, dynamic=backend == "inductor")
+        m.assert_trains_like_one_process(model, original, device, batches)
+        return group._entry().calls, int(group.expert_load.sum())
 
 
-def rows_without_reruns(micro_batches):
-    return micro_batches * 2 * m.TOP_K * sum(len(x) for x, _ in m.uneven_batches(0, "cpu"))
+def assert_no_reruns(results):
+    """Six micro-batches go forward and backward through two layers."""
+    calls, loads = zip(*results, strict=True)
+    assert calls == (6 * 2 * 2,) * m.RANKS
+    assert sum(loads) == 6 * 2 * m.TOP_K * sum(len(x) for x, _ in m.uneven_batches(0, "cpu"))
 
 
-@pytest.mark.parametrize("checkpointing", m.CHECKPOINTS)
-@pytest.mark.parametrize("shape", INDUCTOR, ids=str)
-@pytest.mark.parametrize("device", m.DEVICES)
-def test_gradients_and_three_steps_match_one_process(ranks, device, shape, checkpointing):
-    loads = m.on_ranks(ranks, train, device, shape, checkpointing)
-    assert sum(loads) == rows_without_reruns(6)  # an eager full checkpoint would double it
+@pytest.mark.parametrize(("device", "shape", "checkpointing", "backend"), CASES, ids=str)
+def test_gradients_and_three_steps_match_one_process(ranks, device, shape, checkpointing, backend):
+    assert_no_reruns(m.on_ranks(ranks, train, device, shape, checkpointing, backend))
 
 
-def one_rank_eager(rank, device, checkpointing):
-    model = m.Model(checkpointing=checkpointing)
-    original = copy.deepcopy(model)
+def whole_model(rank, device):
+    model = m.Model(layers=1)
+    twins, batches = (
+        [m.OneProcess(model, dtype, device) for dtype in (torch.float32, torch.float64)],
+        steady_batches(0, device),
+    )
+    with m.spread(model, device, (1, 1, 4)):
+        compile_blocks(model, "eager")
+        for unit in model, *model.blocks:
+            unit.set_force_sum_reduction_for_comms(True)
+            unit.set_gradient_divide_factor(1.0)
+        model(*batches[rank]).backward()
+        torch.compile(model, backend="eager")(*batches[rank]).backward()
+    for twin in twins:
+        (twin(batches) * m.RANKS * 2).backward()
+    m.assert_as_close_as(m.gradients(model), *(m.gradients(twin.model) for twin in twins))
+
+
+def test_a_compiled_root_and_a_compiled_blocks_divide_factor(ranks):
+    m.on_ranks(ranks, whole_model, "cpu")
+
+
+def one_rank_compiled(rank, device):
+    model = m.Model(layers=1, checkpointing="full")
     with m.spread(model, device, (1, 1, 4)) as group:
-        if rank > 0:
+        if rank == 1:
             compile_blocks(model, "aot_eager")
-        if checkpointing == "full":
-            with pytest.raises(torch_ep.OutOfStepError):
-                m.assert_trains_like_one_process(model, original, device, steady_batches)
-        else:
-            m.assert_trains_like_one_process(model, original, device, steady_batches)
-        return int(group.expert_load.sum())
+        model(*m.batch(rank, 8, device)).backward()
+        with pytest.raises(torch_ep.OutOfStepError):
+            group.check()
 
 
-@pytest.mark.parametrize("device", m.DEVICES)
-def test_the_policy_keeps_an_eager_rank_in_step_with_compiled_ones(ranks, device):
-    assert sum(m.on_ranks(ranks, one_rank_eager, device, "selective")) == rows_without_reruns(6)
-
-
-def test_without_the_policy_they_go_out_of_step(ranks):
-    m.on_ranks(ranks, one_rank_eager, "cpu", "full")
+def test_without_the_policy_eager_and_compiled_ranks_go_out_of_step(ranks):
+    m.on_ranks(ranks, one_rank_compiled, "cpu")
 
 
 def wrapped_first(rank, device):

@@ -18,7 +18,7 @@ def routing(seed, device, dtype):
 
 
 @pytest.mark.parametrize("bias", [False, True])
-@pytest.mark.parametrize("activation", [torch_ep.SwiGLU(1.702, 0.5, 1.0), torch_ep.GeGLU()], ids=repr)
+@pytest.mark.parametrize("activation", [torch_ep.SwiGLU(1.702, 0.5, 1.0), torch_ep.GeGLU(), torch_ep.ReLU2()], ids=repr)
 def test_it_matches_the_reference(activation, bias):
     experts = torch_ep.nn.Experts(m.EXPERTS, m.HIDDEN, 24, activation=activation, bias=bias, dtype=torch.float64)
     x, ids, weights = routing(0, "cpu", torch.float64)

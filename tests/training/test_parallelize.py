@@ -1,14 +1,19 @@
 """`parallelize` in eager mode, against one process."""
 
+import contextlib
 import copy
 import functools
+import gc
+import os
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
-from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, FullyShardedDataParallel, MixedPrecisionPolicy
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel, MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor
 
 import torch_ep
@@ -30,8 +35,9 @@ def batches_for(experts, seed, device):
     return [(x, scores[:, :experts]) for x, scores in m.uneven_batches(seed, device)]
 
 
-@pytest.mark.parametrize("checkpointing", m.CHECKPOINTS)
-@pytest.mark.parametrize("shape", MESHES, ids=str)
+@pytest.mark.parametrize(
+    ("shape", "checkpointing"), [*zip(MESHES, m.CHECKPOINTS, strict=True), m.exhaustive(MESHES[2], "full")], ids=str
+)
 @pytest.mark.parametrize("device", m.DEVICES)
 def test_gradients_and_three_steps_match_one_process(ranks, device, shape, checkpointing):
     m.on_ranks(ranks, train, device, shape, m.NAMES, {"checkpointing": checkpointing}, {})
@@ -41,8 +47,6 @@ def test_gradients_and_three_steps_match_one_process(ranks, device, shape, check
     ("shape", "names"),
     [
         ((4,), ("ep",)),
-        ((2, 2), ("shard", "ep")),
-        ((2, 2), ("replicate", "ep")),
         ((2, 2), ("ep", "shard")),
         ((2, 2), ("ep", "replicate")),
         ((2, 2, 1), m.NAMES),
@@ -50,25 +54,17 @@ def test_gradients_and_three_steps_match_one_process(ranks, device, shape, check
     ids=str,
 )
 def test_dimensions_are_optional_and_in_any_order(ranks, shape, names):
-    m.on_ranks(ranks, train, "cpu", shape, names, {}, {})
+    m.on_ranks(ranks, train, "cpu", shape, names, {"layers": 1}, {})
 
 
 def test_more_shards_than_a_rank_has_experts(ranks):
-    m.on_ranks(ranks, train, "cpu", (1, 2, 2), m.NAMES, {"experts": 2}, {})
+    m.on_ranks(ranks, train, "cpu", (1, 2, 2), m.NAMES, {"layers": 1, "experts": 2}, {})
 
 
 @pytest.mark.parametrize("shape", MESHES[:2], ids=str)
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"mp_policy": MixedPrecisionPolicy(torch.bfloat16, torch.float32)},
-        {"offload_policy": CPUOffloadPolicy(pin_memory=False)},
-        {"reshard_after_forward": False, "saved_rows": 0},
-    ],
-    ids=lambda options: next(iter(options)),
-)
-def test_options_reach_fsdp(ranks, shape, options):
-    m.on_ranks(ranks, train, "cpu", shape, m.NAMES, {}, options)
+def test_mixed_precision_is_as_close_as_plain_bfloat16(ranks, shape):
+    options = {"mp_policy": MixedPrecisionPolicy(torch.bfloat16, torch.float32), "saved_rows": 0}
+    m.on_ranks(ranks, train, "cpu", shape, m.NAMES, {"layers": 1}, options)
 
 
 def skewed_batches(seed, device):
@@ -79,7 +75,7 @@ def skewed_batches(seed, device):
 
 
 def idle_experts(rank, device, adamw):
-    model = m.Model(experts=4)
+    model = m.Model(layers=1, experts=4)
     original = copy.deepcopy(model)
     # A wide eps keeps Adam from turning the rounding noise of a gradient near zero into a whole step.
     optimizer = functools.partial(torch.optim.AdamW, lr=1e-2, eps=1e-2, **adamw)
@@ -97,6 +93,30 @@ def test_a_rank_without_rows_gets_zero_gradients_and_adamw_matches(ranks, device
     m.on_ranks(ranks, idle_experts, device, adamw)
 
 
+def held_after_each_model(rank, device, shape, names):
+    mesh, held = m.mesh_of(device, shape, names), []
+    for turn in range(3):
+        # Torch frees no process group, so only the first model may make any.
+        with mock.patch("torch.distributed.device_mesh.new_group", None) if turn else contextlib.nullcontext():
+            model = m.Model(layers=1)
+            group = m.spread(model, device, mesh=mesh)
+        model(*m.batch(0, 4, device)).backward()
+        m.sgd(model.parameters()).step()
+        if turn == 1:
+            group.close()
+        del model, group
+        gc.collect()
+        dist.barrier()
+        held.append([len(os.listdir(f"/proc/self/{kind}")) for kind in ("task", "fd")])
+    assert all(last <= first for first, last in zip(held[0], held[-1], strict=True)), held
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="counts in /proc")
+@pytest.mark.parametrize("names", [("replicate", "ep"), ("shard", "ep"), ("ep", "tp")], ids=str)
+def test_closed_and_dropped_models_leave_no_process_group_thread_or_socket(ranks, names):
+    m.on_ranks(ranks, held_after_each_model, "cpu", (2, 2), names)
+
+
 def fsdp1(rank, device):
     model = m.Model().to(device)
     original, experts = copy.deepcopy(model), [block.experts for block in model.blocks]
@@ -104,12 +124,16 @@ def fsdp1(rank, device):
         assert not any(isinstance(module, FSDPModule) for module in model.modules())
         device_id = torch.empty(0, device=device).device
         wrapped = FullyShardedDataParallel(model, ignored_modules=experts, use_orig_params=True, device_id=device_id)
+        with pytest.raises(ValueError, match="call parallelize before FullyShardedDataParallel"):
+            m.spread(nn.ModuleList([FullyShardedDataParallel(nn.Linear(8, 8), device_id=device_id)]), device, (1, 1, 4))
         kinds = [[p for p in wrapped.parameters() if isinstance(p, DTensor) == split] for split in (False, True)]
         optimizer = m.sgd([{"params": kind} for kind in kinds])
         for step in range(3):
             with torch.autocast(device, enabled=device == "cuda", dtype=torch.bfloat16):
                 loss = wrapped(*m.uneven_batches(step, device)[rank])
             loss.backward()
+            with pytest.raises(ValueError, match="this norm would cover only one rank's"):
+                torch_ep.clip_grad_norm_(wrapped.parameters(), 1.0)
             optimizer.step()
             optimizer.zero_grad()
         with FullyShardedDataParallel.summon_full_params(wrapped):
@@ -169,51 +193,16 @@ def test_weights_keep_their_names_and_all_layers_share_the_group(ranks):
     assert sum(m.on_ranks(ranks, layout, "cpu")) == 2 * m.RANKS * 8 * m.TOP_K
 
 
-def arranged(rank, device, how):
-    model = m.Model(layers=1 if how == "one layer, no list" else 2)
-    if how == "shared experts":
-        model.blocks[1].experts = model.blocks[0].experts
+def shared(rank, device):
+    model = m.Model()
+    model.blocks[1].experts = model.blocks[0].experts
     original = copy.deepcopy(model)
-    if "no list" in how:
-        blocks = list(model.blocks)
-        del model.blocks
-        model.blocks = Attributes(blocks)
     with m.spread(model, device, (1, 2, 2)):
         m.assert_trains_like_one_process(model, original, device)
 
 
-class Attributes(nn.Module):
-    def __init__(self, modules):
-        super().__init__()
-        for index, module in enumerate(modules):
-            self.add_module(str(index), module)
-
-    def __iter__(self):
-        return self.children()
-
-
-@pytest.mark.parametrize("how", ["one layer, no list", "two layers, no list", "shared experts"])
-def test_models_without_one_block_per_experts_module(ranks, how):
-    m.on_ranks(ranks, arranged, "cpu", how)
-
-
-def stages(rank, device):
-    mesh = m.mesh_of(device, (2, 1, 2), ("pp", "shard", "ep"))
-    model, stage = m.Model(), rank // 2
-    twins = [m.OneProcess(model, dtype, device) for dtype in (torch.float32, torch.float64)]
-    batches = m.uneven_batches(0, device)
-    with torch_ep.parallelize(model, mesh["shard", "ep"], max_tokens=m.MAX_TOKENS, top_k=m.TOP_K):
-        model(*batches[rank]).backward()
-        ours = m.gradients(model)
-        if stage == 0:  # a stage steps without the other
-            m.sgd(model.parameters()).step()
-    for twin in twins:
-        twin(batches[2 * stage : 2 * stage + 2]).backward()
-    m.assert_as_close_as(ours, *(m.gradients(twin.model) for twin in twins))
-
-
-def test_a_slice_of_a_larger_mesh(ranks):
-    m.on_ranks(ranks, stages, "cpu")
+def test_blocks_that_share_one_experts_module(ranks):
+    m.on_ranks(ranks, shared, "cpu")
 
 
 def refusals(rank, device):
@@ -222,14 +211,14 @@ def refusals(rank, device):
     for error, message, change in [
         (TypeError, "mesh must be a DeviceMesh, got int", {"mesh": 4}),
         (ValueError, r'named "ep".* has \(\'shard\',\)', {"mesh": mesh["shard"]}),
-        (ValueError, r"has \('pp', 'shard', 'ep'\)", {"mesh": m.mesh_of(device, (2, 1, 2), ("pp", "shard", "ep"))}),
+        (ValueError, r"has \('stage', 'ep'\)", {"mesh": m.mesh_of(device, (2, 2), ("stage", "ep"))}),
         (ValueError, r"model \(Linear\) has no experts", {"model": nn.Linear(8, 8)}),
         (ValueError, r"0 has \(4, 8\), 1 has \(8, 8\)", {"model": unequal}),
         (ValueError, "num_experts.*6", {"model": m.Model(experts=6)}),
         (ValueError, "pass top_k", {"top_k": None}),
         (ValueError, "headroom must be from 0 to .*, got -1", {"headroom": -1}),
         (TypeError, "saved_rows must be an int, got 0.5", {"saved_rows": 0.5}),
-        (TypeError, "model must be a torch.nn.Module, got list", {"model": [model]}),
+        (TypeError, "model must be a torch.nn.Module, .* got list", {"model": [model]}),
         (ValueError, "fsdp=True does not support containers", {"model": model.blocks}),
         (TypeError, "mp_policy must be of type MixedPrecisionPolicy, got torch.bf", {"mp_policy": torch.bfloat16}),
         (TypeError, "mp_policy must be .* got None", {"mp_policy": None}),

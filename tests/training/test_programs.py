@@ -48,8 +48,17 @@ def test_the_demo_starts_two_ranks_without_a_gpu():
     assert_demo(python("-m", "torch_ep", "demo", "--steps=20"), 2, "collective")
 
 
+@pytest.mark.exhaustive
 def test_the_demo_under_torchrun():
     assert_demo(python(*TORCHRUN, "-m", "torch_ep", "demo", "--steps=20", "--no-compile"), 2, "collective")
+
+
+@pytest.mark.exhaustive
+def test_the_demo_needs_no_compiler(monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    output = python("-m", "torch_ep", "demo", "--steps=20")
+    assert "no-such-compiler was not found" in output
+    assert_demo(output, 2, "collective")
 
 
 @pytest.mark.gpu
@@ -67,16 +76,18 @@ def example(rank, *arguments):
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # as under torchrun, so that sums run in the same order
     torch.compiler.reset()
-    with contextlib.redirect_stdout(io.StringIO()) as output:
+    # The demo is what tests Inductor.
+    with torch.compiler.set_stance(force_backend="aot_eager"), contextlib.redirect_stdout(io.StringIO()) as output:
         train.train(train.arguments().parse_args(arguments), torch.device("cpu"))
     torch.set_num_threads(threads)
     return output.getvalue()
 
 
+@pytest.mark.exhaustive
 def test_the_example_resumes_in_a_new_process(ranks, tmp_path):
     first = losses(ranks(example, 2, "--steps=6", f"--save={tmp_path}", "--save-every=3")[0])
     assert first[6] < first[1]
-    command = *TORCHRUN, "examples/train.py", "--steps=6", "--resume", tmp_path / "step-3"
+    command = *TORCHRUN, "examples/train.py", "--steps=6", "--no-compile", "--resume", tmp_path / "step-3"
     second = losses(python(*command, environment=NO_GPU | {"OMP_NUM_THREADS": "1"}))
     assert second == {step: first[step] for step in (4, 5, 6)}
 

@@ -15,10 +15,16 @@ _TOP_EXPONENT = 252  # the largest whose sixfold is finite in float32 and bfloat
 
 
 def canonical(data: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
-    """Views of a checked pair, in the dtypes and shape that back ends take."""
+    """A checked pair, in the dtypes and shape that back ends take. Only FP8's e8m0 scales are copied."""
     if scales.dtype == torch.float32:
-        return data.view(torch.float8_e4m3fn), scales
-    return data.view(torch.uint8).flatten(scales.dim() - 1), scales.view(torch.uint8)
+        return _viewed(data, torch.float8_e4m3fn), scales
+    if data.dtype == torch.float8_e4m3fn:
+        return data, scales.view(torch.float8_e8m0fnu).float()
+    return _viewed(data, torch.uint8).flatten(scales.dim() - 1), _viewed(scales, torch.uint8)
+
+
+def _viewed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor if tensor.dtype == dtype else tensor.view(dtype)
 
 
 def to_fp8(values: Tensor, square: bool) -> tuple[Tensor, Tensor]:
@@ -62,9 +68,14 @@ def to_fp8_rows(x: Tensor) -> Tensor:
 
 def _spread(scales: Tensor, rows: int, width: int, square: bool) -> Tensor:
     """Each value's scale."""
-    if square:
-        scales = scales.repeat_interleave(FP8_BLOCK, 0)[:rows]
-    return scales.repeat_interleave(FP8_BLOCK, 1)[:, :width]
+    return _repeat(_repeat(scales.T, rows).T.contiguous() if square else scales, width)
+
+
+def _repeat(scales: Tensor, width: int) -> Tensor:
+    """A short last block is joined on. Sliced off a whole one, Inductor's CPU loops leave it unwritten (torch 2.13)."""
+    whole, rest = width // FP8_BLOCK, width % FP8_BLOCK
+    spread = scales[:, :whole].repeat_interleave(FP8_BLOCK, 1)
+    return torch.cat([spread, scales[:, whole:].expand(-1, rest)], 1) if rest else spread
 
 
 def to_mxfp4(values: Tensor) -> tuple[Tensor, Tensor]:

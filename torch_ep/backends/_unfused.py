@@ -1,51 +1,51 @@
-"""`mega_moe` from a back end's dispatch and combine, around library GEMMs. It syncs with the host.
+"""`mega_moe` from a back end's dispatch and combine, around grouped GEMMs.
 
 H hidden, I intermediate, L experts per rank, N rows. Faults get the name of whatever op the back end says it is in.
 """
 
-import itertools
 import math
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
-from torch.nn.functional import grouped_mm
 
 from torch_ep.backends import _formats
-from torch_ep.backends._contract import Activation, Backend, Dispatched, Experts, Gradients, Needs
-
-_MOST_GROUPS = 1023  # that `grouped_mm` takes
-
-
-class _Spans(NamedTuple):
-    each: list[tuple[int, slice]]  # each expert that has rows, and those rows
-    offsets: Tensor  # [L]: every expert's end
+from torch_ep.backends._adapters import Adapter
+from torch_ep.backends._contract import Backend, Call, Experts, Gradients, MatrixSums, Needs
+from torch_ep.backends._grouped import Grouped, LibraryGrouped, Matrices, Term, halves
+from torch_ep.meta._mega_moe import saved_width
 
 
-class _Matrices(NamedTuple):
-    """A matrix per expert. Quantised ones are expanded one at a time."""
+class Engine(Protocol):
+    """The steps that decide whether the host has to wait for the device."""
 
-    data: Tensor
-    scales: Tensor | None
-    transposed: bool = False
+    def capacity(self, ids: Tensor, call: Call) -> int:
+        """At least as many rows as arrive."""
 
-    def of(self, expert: int, dtype: torch.dtype) -> Tensor:
-        matrix = self.data[expert]
-        if self.scales is not None:
-            matrix = _formats.matrix(matrix, self.scales[expert], dtype)
-        return matrix.T if self.transposed else matrix
+    def grouped(self, offsets: Tensor) -> Grouped:
+        """For the rows that end at these offsets."""
 
-    def can_group(self, inputs: Tensor) -> bool:
-        """`grouped_mm` has a kernel for bfloat16 alone, and refuses what TMA cannot read."""
-        data = self.data
-        return (
-            data.dtype == torch.bfloat16
-            and data.device.type in ("cuda", "cpu")
-            and len(data) <= _MOST_GROUPS
-            and (data.is_contiguous() or data.mT.is_contiguous())
-            and inputs.stride(1) == 1
-            and (data.data_ptr() | inputs.data_ptr() | 2 * inputs.stride(0)) % 16 == 0
-        )
+    def spoil(self, *outputs: Tensor | None) -> None:
+        """Fills them with NaN if there has been a fault."""
+
+
+class Synced(NamedTuple):
+    """The engine that works on any back end: the host reads the counts, and looks for a fault."""
+
+    backend: Backend
+
+    def capacity(self, ids: Tensor, call: Call) -> int:
+        return int(self.backend.count(ids, 1, call))
+
+    def grouped(self, offsets: Tensor) -> Grouped:
+        return LibraryGrouped.of(offsets)
+
+    def spoil(self, *outputs: Tensor | None) -> None:
+        self.backend.synchronize()
+        if self.backend.fault() is not None:
+            for output in outputs:
+                if output is not None:
+                    output.fill_(math.nan)
 
 
 def mega_moe(
@@ -55,25 +55,30 @@ def mega_moe(
     weights: Tensor,
     experts: Experts,
     saved_rows: int,
-    headroom: int,
+    call: Call,
     off_rail: bool,
+    engine: Engine | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`off_rail`: the back end serves one of several domains."""
+    engine = engine or Synced(backend)
     if experts.fp8 and not off_rail:
         x = _formats.to_fp8_rows(x)
-    routed, spans = _dispatch(backend, x, ids, weights, headroom)
-    rows, width = routed.rows, experts.down.shape[1]
-    if experts.fp8:
-        rows = _formats.from_fp8(*_formats.unpack_fp8(rows, width), False, torch.promote_types(x.dtype, torch.float32))
-    pre = _project(rows, experts, spans).to(x.dtype)
-    hidden = _operand(_activate(*_halves(_widen(pre), experts), experts.activation), experts, x.dtype)
-    down = _Matrices(experts.down, experts.down_scales)
-    rows = _linear(hidden, down, experts.down_bias, spans, width)
-    y = backend.combine(rows.to(x.dtype), routed.weights, routed.handle, headroom)
+    routed = backend.dispatch(x, ids, weights, engine.capacity(ids, call), 1, call)
+    grouped = engine.grouped(routed.offsets)
 
-    saved = pre.new_zeros(saved_rows, pre.shape[1])
-    saved[: len(pre)] = pre[:saved_rows]
-    _spoil_after_fault(backend, saved)
+    rows, scales = _formats.unpack_fp8(routed.rows, experts.down.shape[1]) if experts.fp8 else (routed.rows, None)
+    first, second = (Adapter.of(lora, grouped, x.dtype) for lora in (experts.gate_up_lora, experts.down_lora))
+    pre = _project(grouped, rows, scales, experts, x.dtype, first and first.forward(rows, scales))
+    rows, scales = grouped.activate(pre, experts)
+    down = Term(rows, Matrices(experts.down, experts.down_scales), scales)
+    rows = grouped.linear([down], experts.down_bias, x.dtype, second and second.forward(rows, scales))
+    y = backend.combine(rows, routed.weights, routed.handle, call)
+
+    saved = pre.new_zeros(saved_rows, saved_width(pre.shape[1], experts.lora_ranks))
+    if kept := min(saved_rows, len(pre)):
+        past = torch.arange(kept, device=pre.device) >= routed.offsets[-1]
+        saved[:kept, : pre.shape[1]].copy_(pre[:kept]).masked_fill_(past[:, None], 0)
+    engine.spoil(saved)
     return y, saved
 
 
@@ -86,147 +91,110 @@ def mega_moe_backward(
     experts: Experts,
     saved: Tensor,
     needs: Needs,
-    headroom: int,
+    sums: MatrixSums,
+    call: Call,
+    engine: Engine | None = None,
+    send_home: bool = True,
 ) -> Gradients:
-    routed, spans = _dispatch(backend, x, ids, weights, headroom)
-    backend.expert_load.sub_(routed.counts)
-    d_out = backend.combine_backward(grad, routed.handle, headroom)
-    row_weights = routed.weights[:, None].to(_widen(x[:0]).dtype)
+    """`send_home`: whether any rank may need the gradients of its tokens or router weights, whatever this one needs."""
+    engine, call = engine or Synced(backend), call._replace(counters=None)
+    routed = backend.dispatch(x, ids, weights, engine.capacity(ids, call), 1, call)
+    grouped = engine.grouped(routed.offsets)
+    d_out = backend.combine_backward(grad, routed.handle, call)
+    wide = torch.promote_types(x.dtype, torch.float32)
+    row_weights = routed.weights.to(wide)
 
-    # A GEMM's bits may depend on its number of rows, so an expert that was saved in part is recomputed whole.
-    # For the same reason `grouped_mm` recomputes all experts, or none.
-    unsaved = spans._replace(each=[span for span in spans.each if span[1].stop > len(saved)])
-    pre = _project(routed.rows, experts, unsaved)
-    pre[: len(saved)] = saved[: len(pre)]
-    gate, up = _halves(_widen(pre), experts)
-    hidden = _activate(gate, up, experts.activation)
+    first, second = (Adapter.of(lora, grouped, x.dtype) for lora in (experts.gate_up_lora, experts.down_lora))
+    into_first = first and first.forward(routed.rows)
+    pre = _project(grouped.beyond(len(saved)), routed.rows, None, experts, x.dtype, into_first)
+    pre[: len(saved)] = saved[: len(pre), : pre.shape[1]]
 
-    # Peers may need the gradients of their tokens and router weights, whatever this rank needs.
-    down = _Matrices(experts.down, experts.down_scales, transposed=True)
-    d_hidden = _widen(_linear(d_out, down, None, spans, hidden.shape[1]))
-    d_weights = (d_hidden * hidden).sum(1)
+    down = Matrices(experts.down, experts.down_scales, transposed=True)
+    from_second = second and second.backward(d_out)
+    d_hidden = grouped.linear([Term(d_out, down)], None, x.dtype, from_second)
+    weigh = needs.down or needs.down_lora_a or needs.down_lora_b
+    d_pre, d_weights, weighted = grouped.activate_backward(pre, d_hidden, row_weights, experts, weigh)
+    del pre, d_hidden
     if experts.down_bias is not None:
-        for expert, rows in spans.each:
-            d_weights[rows] += (_widen(d_out[rows]) * experts.down_bias[expert]).sum(1)
-    d_pre = torch.empty_like(pre)
-    d_halves = _activate_backward(d_hidden * row_weights, gate, up, experts.activation)
-    for half, values in zip(_halves(d_pre, experts), d_halves, strict=True):
-        half.copy_(values)
-    d_rows = _project_backward(d_pre, experts, spans, x.shape[1])
-    d_x, d_slots = backend.dispatch_backward(d_rows, d_weights.to(weights.dtype), routed.handle, headroom)
+        d_weights += grouped.linear([Term(d_out, Matrices(experts.down_bias[:, None]))], None, wide)[:, 0]
 
+    from_first = first and first.backward(d_pre)
+    d_x = d_slots = None
+    if send_home:
+        d_rows = grouped.linear(_unproject(d_pre, experts), None, x.dtype, from_first)
+        d_x, d_slots = backend.dispatch_backward(d_rows, d_weights.to(weights.dtype), routed.handle, call)
+
+    of_first: tuple[Tensor | None, Tensor | None] = None, None
+    of_second = of_first
+    if first and from_first:
+        of_first = first.gradients(
+            routed.rows, d_pre, from_first, needs.gate_up_lora_a, needs.gate_up_lora_b, into_first
+        )
+    if second and from_second and weighted is not None:
+        of_second = second.gradients(weighted, d_out, from_second, needs.down_lora_a, needs.down_lora_b)
     gradients = Gradients(
         d_x if needs.x else None,
         d_slots if needs.weights else None,
-        _matrix_gradient(d_pre, routed.rows, experts.gate_up, spans) if needs.gate_up else None,
-        _matrix_gradient(d_out, (hidden * row_weights).to(x.dtype), experts.down, spans) if needs.down else None,
-        _bias_gradient(d_pre, experts.gate_up_bias, spans) if needs.gate_up_bias else None,
-        _bias_gradient(d_out * row_weights, experts.down_bias, spans) if needs.down_bias else None,
+        _matrix_gradient(grouped, d_pre, routed.rows, experts.gate_up, sums.gate_up) if needs.gate_up else None,
+        _matrix_gradient(grouped, d_out, weighted, experts.down, sums.down)
+        if needs.down and weighted is not None
+        else None,
+        _bias_gradient(grouped, d_pre, torch.ones_like(row_weights), experts.gate_up_bias)
+        if needs.gate_up_bias
+        else None,
+        _bias_gradient(grouped, d_out, row_weights, experts.down_bias) if needs.down_bias else None,
+        *of_first,
+        *of_second,
     )
-    _spoil_after_fault(backend, *gradients)
+    engine.spoil(*gradients)
     return gradients
 
 
-def _dispatch(backend: Backend, x: Tensor, ids: Tensor, weights: Tensor, headroom: int) -> tuple[Dispatched, _Spans]:
-    routed = backend.dispatch(x, ids, weights, int(backend.count(ids, 1, headroom)), 1, headroom)
-    bounds = itertools.pairwise([0, *routed.offsets.tolist()])
-    each = [(expert, slice(start, end)) for expert, (start, end) in enumerate(bounds) if start < end]
-    return routed, _Spans(each, routed.offsets)
-
-
-def _spoil_after_fault(backend: Backend, *outputs: Tensor | None) -> None:
-    backend.synchronize()
-    if backend.fault() is not None:
-        for output in outputs:
-            if output is not None:
-                output.fill_(math.nan)
-
-
-def _widen(values: Tensor) -> Tensor:
-    return values.to(torch.promote_types(values.dtype, torch.float32))
-
-
-def _operand(values: Tensor, experts: Experts, dtype: torch.dtype) -> Tensor:
-    """Activations as the second GEMM takes them. FP8 values times their scales need float32."""
-    if not experts.fp8:
-        return values.to(dtype)
-    return _formats.from_fp8(*_formats.to_fp8(values, False), False, torch.promote_types(dtype, torch.float32))
-
-
-def _halves(pre: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
-    """Views of the gate's columns and up's."""
-    half = pre.shape[1] // 2
-    return (pre[:, 0::2], pre[:, 1::2]) if experts.interleaved else (pre[:, :half], pre[:, half:])
-
-
-def _linear(inputs: Tensor, matrices: _Matrices, biases: Tensor | None, spans: _Spans, width: int) -> Tensor:
-    """Each expert's rows of `inputs` times the transpose of its matrix, plus its bias. Other rows may hold anything."""
-    if spans.each and biases is None and matrices.can_group(inputs):  # A bias must go in before the rounding.
-        return grouped_mm(inputs, matrices.data if matrices.transposed else matrices.data.mT, offs=spans.offsets)
-    out = inputs.new_empty(len(inputs), width)
-    for expert, rows in spans.each:
-        matrix = matrices.of(expert, inputs.dtype)
-        if biases is None:
-            torch.mm(inputs[rows], matrix.T, out=out[rows])
-        else:
-            torch.addmm(biases[expert].to(out.dtype), inputs[rows], matrix.T, out=out[rows])
-    return out
-
-
-def _project(rows: Tensor, experts: Experts, spans: _Spans) -> Tensor:
-    """The pre-activations, [N, 2I]."""
-    first, width = _Matrices(experts.gate_up, experts.gate_up_scales), experts.gate_up.shape[1]
+def _project(
+    grouped: Grouped, rows: Tensor, scales: Tensor | None, experts: Experts, dtype: torch.dtype, adapter: Term | None
+) -> Tensor:
+    """The pre-activations: [N, 2I], or [N, I] with no gate."""
+    first = Matrices(experts.gate_up, experts.gate_up_scales)
     if experts.up is None:
-        return _linear(rows, first, experts.gate_up_bias, spans, width)
-    pre, up = rows.new_empty(len(rows), 2 * width), _Matrices(experts.up, experts.up_scales)
-    biases = (None, None) if experts.gate_up_bias is None else _halves(experts.gate_up_bias, experts)
-    for matrices, bias, half in zip((first, up), biases, _halves(pre, experts), strict=True):
-        half.copy_(_linear(rows, matrices, bias, spans, width))
+        return grouped.linear([Term(rows, first, scales)], experts.gate_up_bias, dtype, adapter)
+    pre, up = rows.new_empty((len(rows), 2 * first.outputs), dtype=dtype), Matrices(experts.up, experts.up_scales)
+    biases = (None, None) if experts.gate_up_bias is None else halves(experts.gate_up_bias, experts)
+    adapters = (
+        (None, None)
+        if adapter is None
+        else [Term(adapter.rows, Matrices(b)) for b in halves(adapter.matrices.data, experts)]
+    )
+    for matrices, bias, extra, half in zip((first, up), biases, adapters, halves(pre, experts), strict=True):
+        half.copy_(grouped.linear([Term(rows, matrices, scales)], bias, dtype, extra))
     return pre
 
 
-def _project_backward(d_pre: Tensor, experts: Experts, spans: _Spans, hidden: int) -> Tensor:
-    first = _Matrices(experts.gate_up, experts.gate_up_scales, transposed=True)
+def _unproject(d_pre: Tensor, experts: Experts) -> list[Term]:
+    """The matrices' share of the rows' gradient."""
+    first = Matrices(experts.gate_up, experts.gate_up_scales, transposed=True)
     if experts.up is None:
-        return _linear(d_pre, first, None, spans, hidden)
-    d_gate, d_up = _halves(d_pre, experts)
-    out = _linear(d_gate, first, None, spans, hidden)
-    for expert, rows in spans.each:
-        out[rows].addmm_(d_up[rows], _Matrices(experts.up, experts.up_scales).of(expert, out.dtype))
-    return out
+        return [Term(d_pre, first)]
+    d_gate, d_up = halves(d_pre, experts)
+    return [Term(d_gate, first), Term(d_up, Matrices(experts.up, experts.up_scales, transposed=True))]
 
 
-def _matrix_gradient(d_outputs: Tensor, inputs: Tensor, matrices: Tensor, spans: _Spans) -> Tensor:
+def _matrix_gradient(
+    grouped: Grouped, d_outputs: Tensor, inputs: Tensor, matrices: Tensor, total: Tensor | None
+) -> Tensor | None:
+    """Given a `total`, it is added to that and not returned."""
     transposed = matrices.stride(1) == 1
     left, right = (inputs, d_outputs) if transposed else (d_outputs, inputs)
-    gradient = matrices.new_zeros(len(matrices), left.shape[1], right.shape[1])
-    for expert, rows in spans.each:  # An expert with no rows needs zeros, which `grouped_mm` does not promise.
-        torch.mm(left[rows].T, right[rows], out=gradient[expert])
+    if total is not None:
+        grouped.products(left, right, total.mT if transposed else total, add=True)
+        return None
+    gradient = matrices.new_empty(len(matrices), left.shape[1], right.shape[1])
+    grouped.products(left, right, gradient, add=False)
     return gradient.mT if transposed else gradient
 
 
-def _bias_gradient(d_outputs: Tensor, biases: Tensor | None, spans: _Spans) -> Tensor:
+def _bias_gradient(grouped: Grouped, d_outputs: Tensor, factors: Tensor, biases: Tensor | None) -> Tensor:
+    """Each expert's sum of its rows, each times its one of the [N] `factors`."""
     assert biases is not None
-    gradient = biases.new_zeros(biases.shape)
-    for expert, rows in spans.each:
-        gradient[expert] = _widen(d_outputs[rows]).sum(0)
+    gradient = biases.new_empty(biases.shape)
+    grouped.products(factors[:, None], d_outputs, gradient[:, None], add=False)
     return gradient
-
-
-def _activate(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
-    if activation.gelu:
-        return torch.nn.functional.gelu(gate, approximate="tanh") * up
-    _, alpha, limit, up_offset = activation
-    gate = gate.clamp(max=limit)
-    return gate * torch.sigmoid(alpha * gate) * (up.clamp(-limit, limit) + up_offset)
-
-
-def _activate_backward(grad: Tensor, gate: Tensor, up: Tensor, activation: Activation) -> tuple[Tensor, Tensor]:
-    if activation.gelu:
-        d_gate = torch.ops.aten.gelu_backward(grad * up, gate, approximate="tanh")
-        return d_gate, grad * torch.nn.functional.gelu(gate, approximate="tanh")
-    _, alpha, limit, up_offset = activation
-    clamped = gate.clamp(max=limit)
-    sigmoid = torch.sigmoid(alpha * clamped)
-    d_gate = grad * (up.clamp(-limit, limit) + up_offset) * sigmoid * (1 + alpha * clamped * (1 - sigmoid))
-    return d_gate.masked_fill_(gate > limit, 0), (grad * clamped * sigmoid).masked_fill_(up.abs() > limit, 0)

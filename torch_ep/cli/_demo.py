@@ -3,6 +3,7 @@
 import argparse
 import copy
 import os
+import shutil
 import sys
 import time
 
@@ -14,8 +15,8 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.nn import functional
 
 import torch_ep
+from torch_ep.cli import _launcher
 from torch_ep.testing import reference_moe, run_ranks
-from torch_ep.testing._processes import shared_gpu_environment
 
 VOCABULARY, HIDDEN, INTERMEDIATE, EXPERTS_PER_RANK, TOP_K, LAYERS = 256, 128, 64, 4, 2, 2
 TOKENS = {"cpu": 256, "cuda": 4096}  # per rank and step
@@ -108,7 +109,10 @@ def train(rank: int, device: str, steps: int, compiled: bool) -> str | None:
         say(f"ranks: {ranks} on {torch.cuda.get_device_name() if device == 'cuda' else 'the CPU'}, in {dtype}")
         say(f"model: {LAYERS} layers of {EXPERTS_PER_RANK * ranks} experts, top-{TOP_K}, hidden {HIDDEN}, under FSDP2")
         say(f"back end: {group._backend.name}")
-        if compiled:
+        compiler = os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")  # as Inductor chooses
+        if compiled and device == "cpu" and not shutil.which(compiler):
+            say(f"not compiling: on the CPU torch.compile needs a C++ compiler, and {compiler} was not found")
+        elif compiled:
             say("compiling each block with torch.compile(fullgraph=True)")
             for block in model.blocks:
                 block.compile(fullgraph=True)
@@ -138,7 +142,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--ranks",
         type=int,
-        help="processes to start; several may share a GPU (default: one per GPU and at least 2, or torchrun's)",
+        help="processes to start; several may share a GPU (default: one per GPU and at least 2, or the launcher's)",
     )
     parser.add_argument("--steps", type=int, default=40, help="optimizer steps (default: 40)")
     parser.add_argument(
@@ -152,14 +156,10 @@ def main(args: argparse.Namespace) -> int:
             raise SystemExit(f"--{name} must be at least {least}, got {value}")
     gpus = torch.cuda.device_count()
     settings = "cuda" if gpus else "cpu", args.steps, args.compiled
-    if dist.is_torchelastic_launched():
-        if args.ranks not in (None, launched := int(os.environ["WORLD_SIZE"])):
-            raise SystemExit(f"--ranks is {args.ranks}, but torchrun started {launched}")
-        if 0 < gpus < int(os.environ["LOCAL_WORLD_SIZE"]):
-            os.environ.update(shared_gpu_environment(int(os.environ["RANK"])))
-        if gpus:
-            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % gpus)
-        dist.init_process_group("nccl" if gpus else "gloo")
+    if launched := _launcher.launched_ranks():
+        if args.ranks not in (None, launched):
+            raise SystemExit(f"--ranks is {args.ranks}, but the launcher started {launched}")
+        _launcher.join()
         problem = train(dist.get_rank(), *settings)
         dist.destroy_process_group()
     else:

@@ -1,10 +1,11 @@
-"""`python -m torch_ep doctor`, alone or under torchrun."""
+"""`python -m torch_ep doctor`, alone or under a launcher."""
 
 import argparse
 import os
 import platform
 import socket
 import sys
+import warnings
 from collections.abc import Iterator
 from importlib import metadata
 from typing import Any
@@ -14,12 +15,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 import torch_ep
+from torch_ep import _members
+from torch_ep.cli import _launcher
 from torch_ep.cli._card import MIB, why_no_card
 from torch_ep.cli._layers import Layer, Shape, random_layer, train, trainable
 from torch_ep.cli._stock import WrongResultError, Yardstick
-from torch_ep.testing._processes import shared_gpu_environment
 
-PACKAGES = ("cuda-core", "cuda-bindings", "transformers")
+PACKAGES = ("cuda-bindings", "transformers")
 DEEPSEEK_V3 = {"num_experts": 256, "top_k": 8, "hidden": 7168, "max_tokens": 4096}
 RANK_TOKENS, RANK_EXPERTS = 64, 4
 
@@ -41,15 +43,14 @@ def main(args: argparse.Namespace) -> int:
         return 2
     settings = ", ".join(f"{name}={value}" for name, value in model.items() if value is not None)
 
-    if dist.is_torchelastic_launched():
-        _join()
-    rank = dist.get_rank() if dist.is_initialized() else 0
     try:
+        if _launcher.launched_ranks():
+            _launcher.join()
         for topic, finding in _examine(f"{workspace / MIB:.0f} MiB per rank for {settings}"):
-            if rank == 0:
+            if _rank() == 0:
                 print(f"{topic:11}{finding}", flush=True)
-    except (torch_ep.Error, WrongResultError, ValueError) as error:
-        print(f"FAILED on rank {rank}: {error}", file=sys.stderr)
+    except Exception as error:  # Whatever is wrong with this machine is a finding.
+        print(f"FAILED on rank {_rank()}: {type(error).__name__}: {error}", file=sys.stderr)
         return 1
     finally:
         if dist.is_initialized():
@@ -57,12 +58,8 @@ def main(args: argparse.Namespace) -> int:
     return 0
 
 
-def _join() -> None:
-    if gpus := torch.cuda.device_count():
-        if int(os.environ["LOCAL_WORLD_SIZE"]) > gpus:
-            os.environ.update(shared_gpu_environment(int(os.environ["RANK"])))
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % gpus)
-    dist.init_process_group("nccl" if gpus else "gloo")
+def _rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", "0"))
 
 
 def _gather(value: Any) -> list[Any]:
@@ -74,19 +71,24 @@ def _gather(value: Any) -> list[Any]:
 
 def _examine(workspace: str) -> Iterator[tuple[str, str]]:
     """Findings, one at a time, so that those before a failure are shown."""
-    hosts = _gather((socket.gethostname(), _versions(), _gpus()))
+    hosts = _members.members_of(None).gather((socket.gethostname(), _versions(), _gpus()))
     for host, versions, gpus in dict.fromkeys(hosts):
         yield from (("host", host), ("versions", versions), *(("GPU", gpu) for gpu in gpus))
     yield "workspace", workspace
 
     ranks = len(hosts)
     shape = Shape(RANK_TOKENS * ranks, 128, 64, RANK_EXPERTS * ranks, 2)
-    with torch_ep.ExpertGroup(
-        num_experts=shape.experts, top_k=shape.top_k, hidden=shape.hidden, max_tokens=RANK_TOKENS
-    ) as group:
+    with warnings.catch_warnings(record=True) as fallbacks:
+        warnings.filterwarnings("always", "torch_ep")
+        group = torch_ep.ExpertGroup(
+            num_experts=shape.experts, top_k=shape.top_k, hidden=shape.hidden, max_tokens=RANK_TOKENS
+        )
+    with group, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch_ep uses its collective back end")  # It is a finding below.
         per_domain = group._config.ranks_per_domain
         yield "topology", f"{ranks} rank(s), as {ranks // per_domain} domain(s) of {per_domain}"
         yield "back end", _back_end(group)
+        yield from (("warning", str(each.message)) for each in fallbacks)
         _self_test(group, random_layer(shape, group.expert_load.device))
         yield "self-test", "passed: mega_moe and its gradients, dispatch, combine and rail_barrier"
 

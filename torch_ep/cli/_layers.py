@@ -22,8 +22,12 @@ SHAPES = {
     "qwen3-30b": Shape(8192, 2048, 768, 128, 8),
     "fine-7b": Shape(24576, 1536, 256, 128, 8),
     "mixtral": Shape(8192, 4096, 14336, 8, 2),
+    "deepseek-v3/8-t1024": Shape(1024, 7168, 2048, 32, 8),
+    "qwen3-30b-t1024": Shape(1024, 2048, 768, 128, 8),
     "deepseek-v3/8-decode": Shape(128, 7168, 2048, 32, 8),
     "qwen3-30b-decode": Shape(32, 2048, 768, 128, 8),
+    "deepseek-v3/8-t1": Shape(1, 7168, 2048, 32, 8),
+    "qwen3-30b-t1": Shape(1, 2048, 768, 128, 8),
 }
 GRANITE = Shape(4096, 1024, 512, 32, 8)
 
@@ -42,10 +46,10 @@ class Layer(NamedTuple):
         return Layer(*(tensor.chunk(ranks)[rank] for tensor in self))
 
 
-def random_layer(shape: Shape, device: torch.device, dtype: torch.dtype = torch.bfloat16) -> Layer:
-    """Uniform routing, and values of unit variance throughout. The same on every call."""
+def random_layer(shape: Shape, device: torch.device, dtype: torch.dtype = torch.bfloat16, seed: int = 0) -> Layer:
+    """Uniform routing, and values of unit variance throughout. The same for the same seed."""
     tokens, hidden, intermediate, experts, top_k = shape
-    generator = torch.Generator(device).manual_seed(0)
+    generator = torch.Generator(device).manual_seed(seed)
 
     def normal(*size: int, std: float = 1.0, dtype: torch.dtype = dtype) -> Tensor:
         return torch.empty(size, device=device, dtype=dtype).normal_(std=std, generator=generator)

@@ -20,30 +20,39 @@ PEER_TIMEOUT = 10.0
 LIFETIME = 3600.0
 
 
+def group_for(card: Card, shape: Shape, **settings: Any) -> torch_ep.ExpertGroup:
+    """`shape` has one rank's tokens and all ranks' experts. `settings` go to the group."""
+    return torch_ep.ExpertGroup(
+        num_experts=shape.experts,
+        top_k=shape.top_k,
+        hidden=shape.hidden,
+        max_tokens=shape.tokens,
+        device=card.device,
+        backend=card.backend,
+        timeout=PEER_TIMEOUT,
+        **settings,
+    )
+
+
 @contextlib.contextmanager
-def ranks_on(card: Card, count: int, shape: Shape) -> Iterator[OnEveryRank]:
+def ranks_on(
+    card: Card, count: int, shape: Shape, make_group: Callable[..., torch_ep.ExpertGroup] = group_for, **settings: Any
+) -> Iterator[OnEveryRank]:
     """Yields a function that has every rank call `order(group)`, and returns their results.
 
-    `shape` has one rank's tokens and all ranks' experts. Orders run phase by phase, on the caller's current stream.
+    The arguments are those of `group_for`. Orders run phase by phase, on the caller's current stream.
     """
     inboxes: list[queue.SimpleQueue] = [queue.SimpleQueue() for _ in range(count)]
 
     def serve(rank: int) -> None:
-        with torch_ep.ExpertGroup(
-            num_experts=shape.experts,
-            top_k=shape.top_k,
-            hidden=shape.hidden,
-            max_tokens=shape.tokens,
-            device=card.device,
-            backend=card.backend,
-            timeout=PEER_TIMEOUT,
-        ) as group:
+        with make_group(card, shape, **settings) as group:
             for order, stream, reply in iter(inboxes[rank].get, None):
                 try:
                     with torch.cuda.stream(stream):
                         reply.set_result(order(group))
                 except Exception as error:
                     reply.set_exception(error)
+                del order, reply  # or an idle rank would keep its last results
 
     def on_every_rank(order: Order) -> list[Any]:
         stream = torch.cuda.current_stream() if card.device.type == "cuda" else None

@@ -4,7 +4,9 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import grouped_mm, silu
 
+from torch_ep._lora import LoRA
 from torch_ep._quantized import Quantized, dequantize, quantize
 from torch_ep.cli._layers import GRADIENTS, Layer, train, trainable
 from torch_ep.testing import reference_moe
@@ -12,14 +14,16 @@ from torch_ep.testing import reference_moe
 ERROR_MULTIPLE = 2.0
 FP8_ERROR_MULTIPLE = 1.2
 
+MoE = Callable[..., Tensor]  # of a `Layer`'s tensors
+
 
 def stock_moe(x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
     tokens, top_k = ids.shape
     expert_of_row, slot_of_row = torch.sort(ids.reshape(-1))
     experts = torch.arange(len(down), device=x.device)
     offsets = torch.searchsorted(expert_of_row, experts, right=True).to(torch.int32)
-    gate, up = torch._grouped_mm(x[slot_of_row // top_k], gate_up.mT, offsets).chunk(2, dim=1)
-    rows = torch._grouped_mm(torch.nn.functional.silu(gate) * up, down.mT, offsets)
+    gate, up = grouped_mm(x[slot_of_row // top_k], gate_up.mT, offs=offsets).chunk(2, dim=1)
+    rows = grouped_mm(silu(gate) * up, down.mT, offs=offsets)
     row_of_slot = torch.empty_like(slot_of_row).scatter_(0, slot_of_row, torch.arange(len(rows), device=x.device))
     return (rows[row_of_slot].view(tokens, top_k, -1) * weights[..., None]).sum(dim=1).to(x.dtype)
 
@@ -36,14 +40,16 @@ class WrongResultError(Exception):
 class Yardstick:
     """Accepts results that are about as close to float64 as stock PyTorch's are. With `grad`, gradients too."""
 
-    def __init__(self, layer: Layer, grad: Tensor | None = None) -> None:
+    def __init__(
+        self, layer: Layer, grad: Tensor | None = None, stock_moe: MoE = stock_moe, exact_moe: MoE = reference_moe
+    ) -> None:
         self._exact: Sequence[Tensor]
         stock: Sequence[Tensor]
         if grad is None:
-            self._exact, stock = [reference_moe(*layer)], [stock_moe(*layer)]
+            self._exact, stock = [exact_moe(*layer)], [stock_moe(*layer)]
         else:
             wide = layer._replace(**{name: getattr(layer, name).double() for name in GRADIENTS})
-            self._exact = train(reference_moe, trainable(wide), grad)
+            self._exact = train(exact_moe, trainable(wide), grad)
             stock = train(stock_moe, trainable(layer), grad)
         self._stock_errors = list(map(relative_error, stock, self._exact))
 
@@ -54,7 +60,15 @@ class Yardstick:
 
 
 def check_quantized(
-    who: str, y: Tensor, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Quantized, down: Quantized
+    who: str,
+    y: Tensor,
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    gate_up: Quantized,
+    down: Quantized,
+    gate_up_lora: LoRA | None = None,
+    down_lora: LoRA | None = None,
 ) -> None:
     """Accepts a `y` that is about as close to float64 as rounding x and the activations to FP8 allows."""
 
@@ -68,9 +82,13 @@ def check_quantized(
             dequantize(Quantized(data[expert : expert + 1], scales[expert : expert + 1]), torch.float64)[0]
             for data, scales in (gate_up, down)
         )
+        first, second = (
+            matrix if lora is None else matrix + lora.scale * lora.b[expert].double() @ lora.a[expert].double()
+            for matrix, lora in ((first, gate_up_lora), (second, down_lora))
+        )
         for total, operand in ((exact, Tensor.double), (emulated, rounded)):
             gate, up = (operand(x[tokens]) @ first.T).chunk(2, dim=1)
-            rows = operand(torch.nn.functional.silu(gate) * up) @ second.T
+            rows = operand(silu(gate) * up) @ second.T
             total.index_add_(0, tokens, rows * weights[tokens, slots, None])
     error, allowed = relative_error(y, exact), relative_error(emulated, exact)
     if not error <= FP8_ERROR_MULTIPLE * allowed:  # Written so that NaN fails.

@@ -73,6 +73,9 @@ def main(args: argparse.Namespace) -> int:
     if obstacle := why_no_card():
         print(f"error: stress needs a GPU that the kernels can use: {obstacle}", file=sys.stderr)
         return 1
+    if SHAPES[args.shape].tokens < args.ranks:
+        print(f"error: {args.shape} has too few tokens to split among {args.ranks} ranks", file=sys.stderr)
+        return 2
     card = Card()
     held = args.held or [count for count in (1, 2, 8, 64) if count < card.sms - 4] + [card.sms - 4]
     for option, values, least, most in (

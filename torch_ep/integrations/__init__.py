@@ -1,1 +1,1 @@
-"""Hugging Face transformers and Torch-TensorRT. Each module needs the extra of its name."""
+"""Hugging Face transformers, torchtitan and Torch-TensorRT. Each module needs the extra of its name."""

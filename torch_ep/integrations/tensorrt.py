@@ -10,6 +10,8 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
+from torch_ep._compat.tensorrt import is_ep, lowering_passes, refuse, refuse_direct_use
+
 __all__ = ["compile"]
 
 
@@ -51,10 +53,6 @@ def compile(
     return compiled
 
 
-def _is_ep(node: Node) -> bool:
-    return node.op == "call_function" and getattr(node.target, "namespace", None) == "ep"
-
-
 def _label(node: Node) -> tuple[Any, ...]:
     """The op and its group."""
     return node.target, *(arg for arg in node.args if isinstance(arg, str))
@@ -64,7 +62,7 @@ def _sequence(module: GraphModule) -> Iterator[Node]:
     """The `ep` nodes in the order that they run, those in partitions and in regions such as `no_grad` included."""
     children = dict(module.named_modules(remove_duplicate=False))
     for node in module.graph.nodes:
-        if _is_ep(node):
+        if is_ep(node):
             yield node
         elif node.op in ("call_module", "get_attr") and isinstance(child := children.get(node.target), GraphModule):
             yield from _sequence(child)
@@ -73,7 +71,6 @@ def _sequence(module: GraphModule) -> Iterator[Node]:
 @contextlib.contextmanager
 def _protected() -> Iterator[list[str]]:
     """Changes the three steps that treat an `ep` op as pure. Yields the `ep` nodes' names as lowering saw them."""
-    from torch_tensorrt.dynamo.lowering.passes._aten_lowering_pass import ATEN_POST_LOWERING_PASSES as lowering
     from torch_tensorrt.dynamo.lowering.passes.constant_folding import _TorchTensorRTConstantFolder as Folder
     from torch_tensorrt.dynamo.lowering.passes.remove_num_users_is_0_nodes import remove_num_users_is_0_nodes
     from torch_tensorrt.dynamo.partitioning._adjacency_partitioner import TRTPartitioner as Partitioner
@@ -83,21 +80,24 @@ def _protected() -> Iterator[list[str]]:
 
     def run_node(folder: Any, node: Node) -> Any:
         # The folder runs a node with constant inputs before it asks whether it is pure.
-        return folder.unknown_value if _is_ep(node) else stock_run_node(folder, node)
+        return folder.unknown_value if is_ep(node) else stock_run_node(folder, node)
 
     def remove_unused(module: GraphModule, settings: Any) -> GraphModule:
         names.extend(node.name for node in _sequence(module))
-        module.graph.eliminate_dead_code(lambda node: _is_ep(node) or node.op in ("placeholder", "output"))
+        module.graph.eliminate_dead_code(lambda node: is_ep(node) or node.op in ("placeholder", "output"))
         module.recompile()
         return module
 
     def find_deps(partitioner: Any) -> dict[Node, set[Node]]:
         deps = stock_find_deps(partitioner)
-        for earlier, later in pairwise(filter(_is_ep, partitioner.module.graph.nodes)):
+        for earlier, later in pairwise(filter(is_ep, partitioner.module.graph.nodes)):
             deps[later].add(earlier)
         return deps
 
-    passes = [remove_unused if step is remove_num_users_is_0_nodes else step for step in lowering.passes]
+    refuse_direct_use()  # now, or tracing would put it into the list that is patched in
+    lowering = lowering_passes()
+    steps = (step for step in lowering.passes if step is not refuse)
+    passes = [remove_unused if step is remove_num_users_is_0_nodes else step for step in steps]
     with (
         patch.object(Folder, "run_node", run_node),
         patch.object(lowering, "passes", passes),

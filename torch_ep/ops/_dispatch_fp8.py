@@ -1,63 +1,77 @@
-"""`ep::_dispatch_fp8`: a token's bytes and scales travel as one narrower 16-bit row, which back ends only copy."""
+"""`ep::_dispatch_quantized`: a token's bytes and scales travel as one narrower 16-bit row, which back ends copy."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torch_ep._compat import dispatcher
 from torch_ep.backends import _formats
 from torch_ep.meta import _dispatch as meta
 from torch_ep.meta._quantized import refuse_gradient
-from torch_ep.ops import _dispatch, _library, _torch
+from torch_ep.ops import _dispatch, _library
+from torch_ep.ops._entry import refuse_freed
 
-_UNIT = 8  # rows are multiples of this many elements
 
-
-def _run(
-    data: Tensor,
-    scales: Tensor,
-    expert_ids: Tensor,
-    expert_weights: Tensor,
-    group: str,
-    local_experts: int,
-    capacity: int,
-    headroom: int,
-    align: int,
-    anchor: Tensor | None,
-) -> tuple[Tensor, ...]:
-    like = meta.check_fp8(data, scales, expert_weights)
-    _, hidden, top_k = meta.check(like, expert_ids, expert_weights, local_experts, capacity, headroom, align)
-    backend = _library.fitting_backend("dispatch", group, like, hidden, top_k, local_experts)
-    packed = _formats.pack_fp8(data, scales, like.dtype)
-    rows, *outputs, handle = backend.dispatch(packed, expert_ids, expert_weights, capacity, align, headroom)
-    row_data, row_scales = data.new_empty(capacity, hidden), scales.new_empty(capacity, scales.shape[1])
-    for output, part in zip((row_data, row_scales), _formats.unpack_fp8(rows, hidden), strict=True):
+def _run(arguments: meta.QuantizedArguments) -> tuple[Tensor, ...]:
+    like = meta.check_fp8(arguments.data, arguments.scales, arguments.expert_weights, arguments.source)
+    meta.check(like, arguments, arguments.capacity)
+    refuse_freed("dispatch", (arguments.data, arguments.scales))
+    data, scales = _formats.canonical(arguments.data, arguments.scales)
+    routed = _dispatch.send(_formats.pack_fp8(data, scales, like.dtype), like, arguments, "FP8 tokens")
+    row_data, row_scales = (each.new_empty(arguments.capacity, each.shape[1]) for each in (arguments.data, scales))
+    for output, part in zip((row_data, row_scales), _formats.unpack_fp8(routed.rows, like.shape[1]), strict=True):
         output.view(torch.int32).copy_(part.view(torch.int32))  # Copies of four bytes are faster than copies of one.
-    return (row_scales, row_data, *outputs, *handle)
+    source = meta.rows_source(arguments)
+    if source.numel():
+        source[0, 0].fill_(math.nan)  # its one element
+    return row_scales, row_data, routed.weights, routed.counts, routed.offsets, *routed.handle, source
 
 
-class _DispatchFp8(torch.autograd.Function):
+class _DispatchQuantized(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, keys: _torch.KeySet, *args: Any) -> tuple[Tensor, ...]:
-        data, scales, _, _, group, _, _, headroom, _, _ = args
-        _library.remember_group(ctx, group, headroom)
-        refuse_gradient("dispatch", "x", data, scales)
-        outputs = _torch.below_autograd(dispatch_fp8, keys, *args[:-1], None)
-        ctx.save_for_backward(*outputs[5:])
-        ctx.mark_non_differentiable(*outputs[:2])
-        ctx.set_materialize_grads(False)  # or backward would fill a second `rows` with zeros
-        ctx.dtype = outputs[2].dtype
+    def forward(
+        ctx: Any, below: _library.Below, arguments: meta.QuantizedArguments, *_: Tensor | None
+    ) -> tuple[Tensor, ...]:
+        refuse_gradient("dispatch", "x", arguments.data, arguments.scales)
+        scales, data, weights, _counts, _offsets, origins, slots, source = outputs = below(arguments)
+        ctx.save_for_backward(origins, slots)
+        _library.remember(ctx, arguments, weights)
+        ctx.has_source = arguments.source is not None
+        ctx.mark_non_differentiable(scales, data, *[] if ctx.has_source else [source])
+        ctx.set_materialize_grads(False)  # or backward would fill a second `data` with zeros
+        ctx.shape, ctx.dtypes = (
+            data.shape,
+            (source.dtype if ctx.has_source else meta.carrier(weights.dtype), weights.dtype),
+        )
         return outputs
 
     @staticmethod
-    def backward(ctx: Any, _scales: None, _data: None, weights: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-        _library.check_backward("dispatch", ctx)
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        _library.check_backward("dispatch")
+        _scales, _data, weights, *_, rows = grads
         origins, _slots = handle = ctx.saved_tensors
-        if weights is None:  # the peers still expect this rank
-            weights = torch.zeros_like(origins, dtype=ctx.dtype)
-        narrowest = weights.new_zeros(weights.shape[0], _UNIT, dtype=meta.carrier(ctx.dtype))
-        _, expert_weights = _dispatch.dispatch_backward(narrowest, weights, handle, ctx.group, ctx.headroom)
-        return None, None, None, None, expert_weights, *[None] * 6
+        rows_dtype, weights_dtype = ctx.dtypes
+        # The peers still expect this rank.
+        if weights is None:
+            weights = origins.new_zeros(ctx.shape[0], dtype=weights_dtype)
+        if rows is None:
+            rows = origins.new_zeros(ctx.shape, dtype=rows_dtype)
+        # The kernels take router weights in float32 or in the rows' dtype.
+        wide = weights if weights_dtype == rows_dtype else weights.float()
+        x, expert_weights = _dispatch.dispatch_backward(rows, wide, handle, *ctx.call)
+        return _library.gradients(
+            meta.QUANTIZED_TABLE, source=x if ctx.has_source else None, expert_weights=expert_weights
+        )
 
 
-dispatch_fp8: _torch.Op = _library.define(meta.FP8_SCHEMA, _run, meta.fake_fp8, _DispatchFp8)
+def _without_source(*args: Any) -> tuple[Tensor, ...]:
+    *outputs, _source = dispatch_quantized(*args)
+    return tuple(outputs)
+
+
+dispatch_quantized: dispatcher.Op = _library.define(
+    meta.QUANTIZED_SCHEMA, _run, meta.fake_quantized, meta.QUANTIZED_TABLE, _DispatchQuantized
+)
+_library.define_alias(meta.FP8_SCHEMA, _without_source)

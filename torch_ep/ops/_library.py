@@ -1,95 +1,96 @@
-"""Registration, and what the ops' implementations share."""
+"""Registration, and what the ops' autograd functions share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from torch_ep.backends._contract import Backend
-from torch_ep.ops import _groups, _torch
+from torch_ep._compat import autograd, dispatcher, tracing
+from torch_ep.meta._arguments import Table
+from torch_ep.meta._checks import REAL
+from torch_ep.ops import _groups
 
 _library = torch.library.Library("ep", "DEF")
 
-# The arguments that give H, K and L.
-_SIZED_BY = {
-    "dispatch": ("x", "expert_ids", "local_experts"),
-    "combine": ("rows", "handle"),
-    "mega_moe": ("x", "expert_ids", "down"),
-}
+Below = Callable[[Any], Any]  # runs the op on a record of its arguments, below autograd
 
 
 def define(
     schema: str,
     run: Callable[..., Any],
     fake: Callable[..., Any],
+    table: Table | None = None,
     function: type[torch.autograd.Function] | None = None,
-    weights_at: int | None = None,
-) -> _torch.Op:
-    """Registers an ordered op.
+    ordered: bool = True,
+) -> dispatcher.Op:
+    """Registers an op. With a `table`, `run` takes one record of the arguments, and autocast follows the table.
 
-    `function` is its gradient, and is applied to the dispatch keys followed by the op's arguments. `weights_at` is
-    the position of the router weights, in an op that autocast applies to.
+    `function` is its gradient. That is applied to a `Below`, the record, its differentiable tensors and its anchor.
     """
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     op = getattr(torch.ops.ep, name).default
+    record: Any = table and table.record
+    inputs: Any = table and function and attrgetter(*table.differentiable, "anchor")
+    bare_apply: Any = function and autograd.bare_apply(function)
 
-    def autograd(keys: _torch.KeySet, *args: Any) -> Any:
-        if forward_ad._current_level >= 0:
+    def on_device(*args: Any) -> Any:
+        return run(record(*args)) if record else run(*args)
+
+    def redispatch(keys: dispatcher.KeySet, arguments: Any) -> Any:
+        return dispatcher.below_autograd(op, keys, *arguments._replace(anchor=None))
+
+    def on_autograd(keys: dispatcher.KeySet, *args: Any) -> Any:
+        if autograd.in_forward_mode():
             _refuse_tangents(args)
-        if torch.is_grad_enabled() and _torch.any_requires_grad(*args):
-            if function is not None:
-                return function.apply(keys, *args)
-        elif _torch.only_device_left(keys):
-            return run(*args)  # A second pass through the dispatcher would double its share of the host time.
-        return _torch.below_autograd(op, keys, *args)
+        direct = dispatcher.only_device_left(keys)  # A second pass through the dispatcher would double its cost.
+        tracked = torch.is_grad_enabled() and dispatcher.any_requires_grad(*args)
+        if tracked and function is not None:
+            arguments = record(*args)
+            if direct:
+                return bare_apply(run, arguments, *inputs(arguments))
+            return function.apply(partial(redispatch, keys), arguments, *inputs(arguments))
+        if direct and not tracked:
+            return run(record(*args)) if record else run(*args)
+        return dispatcher.below_autograd(op, keys, *args)
 
-    for kernel in (run, autograd, _autocast):
-        _torch.hide_from_dynamo(kernel)
-    _library.impl(name, run, "CompositeExplicitAutograd")
-    _library.impl(name, autograd, "Autograd", with_keyset=True)
-    scales_at = {at for at, argument in enumerate(op._schema.arguments) if argument.name.endswith("_scales")}
+    def on_fakes(*args: Any) -> Any:
+        if any(isinstance(arg, Tensor) and type(arg) not in REAL for arg in args):
+            tracing.prepare(_library)
+        return fake(*args)
+
+    for kernel in (on_device, on_autograd, _autocast):
+        tracing.hide_from_dynamo(kernel)
+    _library.impl(name, on_device, "CompositeExplicitAutograd")
+    _library.impl(name, on_autograd, "Autograd", with_keyset=True)
+    casts = {at: role.cast for at, role in enumerate(table.roles.values()) if role.cast} if table else {}
     for device_type in ("cpu", "cuda"):
         key = f"Autocast{device_type.upper()}"
-        _library.impl(name, partial(_autocast, op, key, device_type, weights_at, scales_at), key)
-    torch.library.register_fake(op, fake, lib=_library)
-    _torch.keep_in_order(_library, op)
+        _library.impl(name, partial(_autocast, op, key, device_type, casts), key)
+    torch.library.register_fake(op, on_fakes, lib=_library)
+    if ordered:
+        tracing.keep_in_order(_library, op)
     return op
 
 
-def _autocast(
-    op: _torch.Op, key: str, device_type: str, weights_at: int | None, scales_at: set[int], *args: Any
-) -> Any:
-    """Casts tokens, rows and experts down and router weights up, but no scales. Back ends run with autocast off."""
-    if weights_at is not None:
-        low = torch.get_autocast_dtype(device_type)
-        args = tuple(
-            arg.to(torch.float32 if position == weights_at and arg.dtype != low else low)
-            if isinstance(arg, Tensor)
-            and position not in scales_at
-            and arg.device.type == device_type
-            and arg.dtype in (torch.float32, torch.bfloat16, torch.float16)
-            else arg
-            for position, arg in enumerate(args)
-        )
-    return _torch.below_autocast(op, key, *args)
+def define_alias(schema: str, expand: Callable[..., Any]) -> None:
+    """Registers an op that stands for others."""
+    _library.impl(_library.define(schema), expand, "CompositeImplicitAutograd")
 
 
-def fitting_backend(op: str, group: str, like: Tensor, hidden: int, top_k: int, experts: int | None = None) -> Backend:
-    """The back end for a call, whose sizes must be the ones that the group was made for."""
-    config, names = _groups.config(group), _SIZED_BY[op]
-    if hidden != config.hidden:
-        raise ValueError(f"{op}: {names[0]} has H = {hidden}, but group {group!r} has hidden={config.hidden}")
-    if top_k != config.top_k:
-        raise ValueError(f"{op}: {names[1]} has K = {top_k}, but group {group!r} has top_k={config.top_k}")
-    if experts is not None and experts != config.local_experts:
-        raise ValueError(
-            f"{op}: {names[2]} gives L = {experts}, but each rank of group {group!r} owns {config.local_experts} "
-            f"of num_experts={config.num_experts}"
-        )
-    return _groups.backend(group, op, like)
+def _autocast(op: dispatcher.Op, key: str, device_type: str, casts: Mapping[int, str], *args: Any) -> Any:
+    """Back ends run with autocast off."""
+    low, cast = torch.get_autocast_dtype(device_type), list(args)
+    for at, kind in casts.items():
+        tensor = args[at] if at < len(args) else None  # The dispatcher drops trailing defaults.
+        if tensor is None or tensor.dtype == low or tensor.device.type != device_type:
+            continue
+        if tensor.dtype in (torch.float32, torch.bfloat16, torch.float16):
+            cast[at] = tensor.to(torch.float32 if kind == "wide" else low)
+    return dispatcher.below_autocast(op, key, *cast)
 
 
 def _refuse_tangents(args: tuple[Any, ...]) -> None:
@@ -98,13 +99,19 @@ def _refuse_tangents(args: tuple[Any, ...]) -> None:
         raise NotImplementedError("torch_ep's ops have no forward-mode derivative; use backward()")
 
 
-def remember_group(ctx: Any, group: str | None, headroom: int) -> None:
-    ctx.group, ctx.headroom, ctx.lifetime = group, headroom, _groups.lifetime(group)
+def remember(ctx: Any, arguments: Any, output: Tensor) -> None:
+    """Keeps what every backward op takes last. An eager backward also keeps its group from being collected."""
+    entry = _groups.current.scope.named.get(arguments.group) if type(output) in REAL else None
+    ctx.entry = entry
+    ctx.call = arguments.group, arguments.headroom, arguments.tag, arguments.serial if entry is None else entry.serial
 
 
-def check_backward(op: str, ctx: Any) -> None:
+def check_backward(op: str) -> None:
     # Backward runs in grad mode only under `create_graph=True`, where a silently constant gradient would be wrong.
     if torch.is_grad_enabled():
         raise NotImplementedError(f"{op} has no second derivative; call backward without create_graph=True")
-    if ctx.lifetime is not None and ctx.lifetime.closed:
-        raise _groups.closed_error(ctx.group)
+
+
+def gradients(table: Table, **by_name: Tensor | None) -> tuple[Tensor | None, ...]:
+    """What a `function` of `define` returns from backward."""
+    return None, None, *map(by_name.get, table.differentiable), None

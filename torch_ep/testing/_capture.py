@@ -8,9 +8,9 @@ from typing import TypeVar
 import torch
 
 from torch_ep import _members
+from torch_ep.testing._stages import Phases
 
 _T = TypeVar("_T")
-_PATIENCE = 600.0  # seconds that a thread waits for its peers to replay
 _lock = threading.Lock()  # Beginning and ending a capture update torch's random generator, which threads share.
 
 
@@ -32,7 +32,7 @@ def capture(fn: Callable[[], _T]) -> Callable[[], _T]:
 
 def _capture(fn: Callable[[], _T], members: _members.Alone) -> Callable[[], _T]:
     # Ranks that share a stream share a graph, which the first of them handles.
-    graph = torch.cuda.CUDAGraph() if members.in_process != "phases" or members.rank == 0 else None
+    graph = torch.cuda.CUDAGraph() if not isinstance(members.runner, Phases) or members.rank == 0 else None
     fn()
     torch.cuda.current_stream().synchronize()
     members.gather(None)
@@ -53,11 +53,13 @@ def _capture(fn: Callable[[], _T], members: _members.Alone) -> Callable[[], _T]:
             graph.capture_end()
     members.gather(None)
 
+    meet = members.runner.meet if members.runner else lambda: None
+
     def replay() -> _T:
-        members.meet(_PATIENCE)
+        meet()
         if graph is not None:
             graph.replay()
-        members.meet(_PATIENCE)
+        meet()
         return result
 
     return replay

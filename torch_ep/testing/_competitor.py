@@ -6,8 +6,8 @@ import time
 
 import torch
 
-from torch_ep.backends.cuda._compile import Source
-from torch_ep.backends.cuda._launch import kernel, make_current
+from torch_ep.backends.cuda.runtime.compile import Source
+from torch_ep.backends.cuda.runtime.driver import kernel, make_current
 
 _SOURCE = Source.of("competitor.cu")
 _SHARED_BYTES = 200 * 1024

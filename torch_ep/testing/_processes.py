@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from torch_ep._compat.symmetric_memory import SHARED_GPU
 from torch_ep.ops import _groups
 from torch_ep.testing._errors import unfinished, with_rank
 
@@ -25,7 +26,7 @@ _HOST = "127.0.0.1"
 def shared_gpu_environment(rank: int) -> dict[str, str]:
     """What a process must set, before it uses CUDA, to share a GPU with other ranks."""
     return {
-        "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1",
+        SHARED_GPU: "1",
         # NCCL refuses two ranks of one host on one GPU, so each poses as a host, and they talk over loopback.
         "NCCL_HOSTID": f"torch_ep{rank}",
         "NCCL_SOCKET_IFNAME": "lo",

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from torch_ep._api import GeGLU, SwiGLU
+from torch_ep._activations import Activation, SwiGLU
+from torch_ep._lora import LoRA
 
 
 def reference_moe(
@@ -13,17 +14,27 @@ def reference_moe(
     gate_up: Tensor | tuple[Tensor, Tensor],
     down: Tensor,
     *,
-    activation: SwiGLU | GeGLU = SwiGLU(),  # noqa: B008 (it is frozen)
+    activation: Activation = SwiGLU(),  # noqa: B008 (it is frozen)
     interleaved: bool = False,
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
+    gate_up_lora: LoRA | None = None,
+    down_lora: LoRA | None = None,
 ) -> Tensor:
     """What `mega_moe` computes, in float64 and in one process, from the weights of all experts. Differentiable."""
     if not isinstance(gate_up, Tensor):
         gate_up = torch.cat(gate_up, dim=1)
-    return plain_moe(
-        x, expert_ids, expert_weights, gate_up, down, activation, interleaved, gate_up_bias, down_bias, torch.float64
-    )
+    gate_up, down = merged(gate_up, gate_up_lora, torch.float64), merged(down, down_lora, torch.float64)
+    rows, ids, weights = (each.reshape(-1, each.shape[-1]) for each in (x, expert_ids, expert_weights))
+    options = activation, interleaved, gate_up_bias, down_bias
+    return plain_moe(rows, ids, weights, gate_up, down, *options, torch.float64).view(x.shape)
+
+
+def merged(matrices: Tensor, adapter: LoRA | None, dtype: torch.dtype) -> Tensor:
+    """The matrices that act as these do with their adapter."""
+    if adapter is None:
+        return matrices
+    return matrices.to(dtype) + adapter.scale * (adapter.b.to(dtype) @ adapter.a.to(dtype))
 
 
 def plain_moe(
@@ -32,7 +43,7 @@ def plain_moe(
     weights: Tensor,
     gate_up: Tensor,
     down: Tensor,
-    activation: SwiGLU | GeGLU,
+    activation: Activation,
     interleaved: bool,
     gate_up_bias: Tensor | None,
     down_bias: Tensor | None,
@@ -49,17 +60,14 @@ def plain_moe(
         pre = x[tokens] @ first.to(dtype).T
         if gate_up_bias is not None:
             pre = pre + gate_up_bias[expert].to(dtype)
-        gate, up = (pre[:, 0::2], pre[:, 1::2]) if interleaved else pre.chunk(2, dim=1)
-        out = _activate(gate, up, activation) @ second.to(dtype).T
+        out = _activate(pre, activation, interleaved) @ second.to(dtype).T
         if down_bias is not None:
             out = out + down_bias[expert].to(dtype)
         y = y.index_add(0, tokens, weights[tokens, slots, None] * out)
     return y
 
 
-def _activate(gate: Tensor, up: Tensor, activation: SwiGLU | GeGLU) -> Tensor:
-    if isinstance(activation, GeGLU):
-        return torch.nn.functional.gelu(gate, approximate="tanh") * up
-    if activation.limit is not None:
-        gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
-    return gate * torch.sigmoid(activation.alpha * gate) * (up + activation.up_offset)
+def _activate(pre: Tensor, activation: Activation, interleaved: bool) -> Tensor:
+    if not activation.gated:
+        return activation._formula(pre, pre)
+    return activation._formula(*(pre[:, 0::2], pre[:, 1::2]) if interleaved else pre.chunk(2, dim=1))

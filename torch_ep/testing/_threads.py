@@ -1,11 +1,12 @@
 """Ranks as threads of one process, on one GPU."""
 
 import contextlib
+import functools
 import os
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -16,8 +17,10 @@ from torch_ep import _members
 from torch_ep.backends.collective import Network
 from torch_ep.ops import _groups
 from torch_ep.testing._errors import unfinished, with_rank
+from torch_ep.testing._stages import Phases, Streams
 
 _T = TypeVar("_T")
+_PATIENCE = 600.0  # seconds that a thread waits for its peers, outside any group
 _QUEUES = "CUDA_DEVICE_MAX_CONNECTIONS"
 _MAX_STREAMS = 32  # CUDA's most hardware queues, and the size of torch's pool of streams
 
@@ -37,7 +40,7 @@ class _Room:
     def meet(self, timeout: float) -> None:
         # Once a meeting has failed the ranks are out of step, and none waits again before the next gather.
         with contextlib.suppress(threading.BrokenBarrierError):
-            self._meeting.wait(timeout)
+            self._meeting.wait(min(timeout, threading.TIMEOUT_MAX))
         if self._abandoned:
             raise SystemExit  # Ends this thread before it launches a barrier that would hold the GPU until its timeout.
 
@@ -69,26 +72,52 @@ class _Threads(_members.Alone):
     def __init__(self, room: _Room, rank: int, how: str) -> None:
         self.rank = rank
         self.global_ranks = list(range(room.size))
-        self.in_process = how
+        self._how = how
         self._room = room
+        self.runner = self._runner(_PATIENCE)
         self._shared: list[Tensor] = []
 
     def gather(self, value: Any) -> list[Any]:
         return self._room.gather(self.rank, value)
 
+    def allocate(self, nbytes: int, device: torch.device) -> Tensor:
+        return torch.empty(nbytes, dtype=torch.uint8, device=device)
+
     def share(self, nbytes: int, device: torch.device) -> tuple[Tensor, list[int]]:
-        memories = self.gather(torch.empty(nbytes, dtype=torch.uint8, device=device))
+        memories = self.gather(self.allocate(nbytes, device))
         # As between processes, a rank's memory stays valid until its peers have finished with it too.
         self._shared += memories
-        for memory in memories if self.in_process == "streams" else ():
+        for memory in memories if self._how == "streams" else ():
             memory.record_stream(torch.cuda.current_stream(device))
         return memories[self.rank], [memory.data_ptr() for memory in memories]
 
-    def meet(self, timeout: float) -> None:
-        self._room.meet(timeout)
+    @contextlib.contextmanager
+    def connecting(self, timeout: float) -> Iterator[None]:
+        self.runner = self._runner(timeout)
+        yield
+
+    def _runner(self, timeout: float) -> Streams:
+        return (Phases if self._how == "phases" else Streams)(functools.partial(self._room.meet, timeout))
 
     def network(self) -> Network | None:
         return Network(self._room.store, None) if self._room.size > 1 else None
+
+
+@contextlib.contextmanager
+def workspaces_from(allocate: Callable[[int, int], Tensor]) -> Iterator[None]:
+    """A group that this thread's rank makes in the block gets its workspace from `allocate(rank, bytes)`."""
+    usual: Any = _members.thread.make
+
+    def make() -> _Threads:
+        members = usual()
+        members.allocate = lambda nbytes, device: allocate(members.rank, nbytes)
+        return members
+
+    _members.thread.make = make
+    try:
+        yield
+    finally:
+        _members.thread.make = usual
 
 
 def _streams(world_size: int, how: str) -> list[torch.cuda.Stream]:

@@ -9,23 +9,40 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from torch_ep._compat import fsdp, modules
+
 
 @torch.no_grad()
 def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2.0) -> Tensor:
     """`torch.nn.utils.clip_grad_norm_` for parameters on different meshes, as dense layers and experts are.
 
-    Collective. Shards are joined and replicas count once; a plain tensor counts as replicated. Returns the norm before
-    clipping: a plain scalar tensor, float32 or wider, equal on all ranks. Does not sync with the host.
+    Collective. Shards and pipeline stages are joined, and replicas count once; a plain tensor counts as replicated.
+    Returns the norm before clipping: a plain scalar tensor, float32 or wider, equal on all ranks. It is NaN if a rank
+    did not come in time, and then the step raises. Does not wait for the device.
     """
     from torch.distributed.tensor import DTensor, Replicate
+
+    from torch_ep.training._guard import guard_of
 
     max_norm, norm_type = float(max_norm), float(norm_type)
     if not max_norm >= 0:
         raise ValueError(f"max_norm must be at least 0, got {max_norm}")
     if not norm_type > 0:
         raise ValueError(f"norm_type must be positive or inf, got {norm_type}")
-    grads = [p.grad for p in ([parameters] if isinstance(parameters, Tensor) else parameters) if p.grad is not None]
-    if not grads:
+    parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    if any(map(fsdp.is_fsdp1_shard, parameters)) and dist.get_world_size() > 1:
+        raise ValueError(
+            "FullyShardedDataParallel keeps its shards in plain tensors, so this norm would cover only one rank's; "
+            "shard the model with parallelize's own fsdp=True, or wrap it in DistributedDataParallel"
+        )
+    grads = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    dtype = torch.float64 if any(grad.dtype == torch.float64 for grad in grads) else torch.float32
+    guard = guard_of(parameters)
+    stages = None if guard is None else guard.stages
+    collective = stages is not None or any(isinstance(grad, DTensor) for grad in grads)
+    if guard is not None and collective and not guard.all_reach_clipping():
+        return torch.full((), math.nan, dtype=dtype, device=guard.group._device)
+    if not grads and stages is None:
         return torch.tensor(0.0)
 
     # Gradients that are split the same way share one reduction.
@@ -43,12 +60,17 @@ def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float, norm
             by_device[grad.device].append(grad)
             pieces[None, ()].append(grad)
 
-    dtype = torch.float64 if any(grad.dtype == torch.float64 for grad in grads) else torch.float32
     norms = [_joint_norm(tensors, mesh, split, norm_type, dtype) for (mesh, split), tensors in pieces.items()]
-    total = torch.linalg.vector_norm(torch.stack([norm.to(norms[0].device) for norm in norms]), norm_type)
+    if stages is None:
+        total = torch.linalg.vector_norm(torch.stack([norm.to(norms[0].device) for norm in norms]), norm_type)
+    else:  # The stages' dtypes may differ, and one may have no gradients.
+        norms = [
+            norm.to(stages.device_type, torch.float64) for norm in norms or [torch.zeros((), device=stages.device_type)]
+        ]
+        total = _joint_norm(norms, stages, (0,), norm_type, torch.float64).to(dtype)
     factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
     for device, tensors in by_device.items():
-        torch._foreach_mul_(tensors, factor.to(device))
+        modules.scale_(tensors, factor.to(device))
     return total
 
 
@@ -57,7 +79,7 @@ def _joint_norm(tensors: list[Tensor], mesh: Any, split: tuple[int, ...], order:
     device = tensors[0].device
     # An empty shard has no inf norm.
     tensors = [tensor for tensor in tensors if tensor.numel()] or [torch.zeros(1, device=device)]
-    norms = torch._foreach_norm(tensors, order, dtype=dtype)
+    norms = modules.norms(tensors, order, dtype)
     norm = torch.linalg.vector_norm(torch.stack([norm.to(device) for norm in norms]), order)
     if mesh is None:
         return norm

@@ -1,20 +1,25 @@
-"""FSDP2 around expert parallelism: dense weights are sharded over shard x ep, and experts over shard alone."""
+"""FSDP2 around expert parallelism: dense parameters are sharded over all ranks, experts over those that hold them."""
 
 import dataclasses
+import functools
 import inspect
 import itertools
-from collections.abc import Callable, Collection
-from types import NoneType
+from collections.abc import Callable, Collection, Sequence
+from types import MethodType, NoneType
 from typing import Any
 
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
-from torch.distributed.fsdp._fully_shard._fsdp_init import _validate_module
-from torch.distributed.tensor import Shard
+from torch.distributed.tensor import DTensor, Shard
 
-_CONTAINERS = (nn.ModuleList, nn.ModuleDict)
+from torch_ep._compat import fsdp as compat
+from torch_ep.training import _gradients, _setters, _units
+from torch_ep.training._kinds import Layer, places
+from torch_ep.training._mesh import Meshes
+
+_HOLDER = "_torch_ep_parameters"
 _OPTION_TYPES: dict[str, tuple[Any, ...]] = {
     "mp_policy": (MixedPrecisionPolicy,),
     "offload_policy": (OffloadPolicy,),
@@ -24,8 +29,185 @@ _OPTION_TYPES: dict[str, tuple[Any, ...]] = {
 }
 
 
-def check(model: nn.Module, mesh: DeviceMesh, options: dict[str, Any]) -> None:
-    """Refuses what FSDP would, but only with the model half converted, or in its first forward."""
+class Sharding:
+    """Making one refuses what FSDP would, but only with the model half converted. `apply` follows the split."""
+
+    def __init__(self, root: nn.Module, layers: list[Layer], meshes: Meshes, options: dict[str, Any]) -> None:
+        _check_options(options, meshes)
+        compat.validate_root(root, "parallelize with fsdp=True")
+        if isinstance(root, FSDPModule):
+            raise ValueError("model is sharded already; call parallelize in place of fully_shard, or with fsdp=False")
+        self._root, self._meshes = root, meshes
+        self._options = {name: value for name, value in options.items() if name != "ignored_params"}
+        if meshes.size("pp") > 1 and options.get("reshard_after_forward") is None:
+            self._options["reshard_after_forward"] = False  # or every micro-batch would gather again
+        self._policy = options.get("mp_policy", MixedPrecisionPolicy())
+        self._units = _units.plan(root, layers)
+        ignored = set(options.get("ignored_params") or ())
+        for parameters in self._units.dense.values():
+            parameters[:] = [parameter for parameter in parameters if parameter not in ignored]
+        self._check_dense()
+
+        # The split replaces the experts' parameters, so what the options say about them is kept by name.
+        self.ignored = {place for place, parameter in places(root).items() if parameter in ignored}
+        self._placements = {
+            (layer.module, name): self._chosen_placement(parameter)
+            for layer in layers
+            for name, parameter in layer.parameters().items()
+        }
+
+        # With nothing to gather, reduce, offload or look up, FSDP would only copy the experts around.
+        self._manages_experts = (
+            meshes.batches > meshes.size("ep")
+            or isinstance(options.get("offload_policy"), CPUOffloadPolicy)
+            or getattr(self._policy, "param_dtype_override_fn", None) is not None
+        )
+        for layer in layers if self._manages_experts and not compat.keeps_grad_dtype() else ():
+            if not self._is_ignored(layer) and any(
+                each.grad_dtype != each.dtype for each in layer.parameters().values()
+            ):
+                raise ValueError(
+                    f"{layer.name} sets grad_dtype, which FSDP drops before torch 2.16; keep the experts in float32, "
+                    "and pass mp_policy=MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32)"
+                )
+        if self._manages_experts and any(layer.module is root for layer in layers) and self._units.dense[root]:
+            raise ValueError(
+                f"model ({type(root).__name__}) holds experts and dense parameters in one module, and FSDP needs a "
+                "module for each; put it inside another module, and pass that"
+            )
+
+    def compute_dtype(self, layer: Layer) -> torch.dtype | None:
+        if getattr(self._policy, "param_dtype_override_fn", None) is not None:
+            return None
+        return None if self._is_ignored(layer) else self._policy.param_dtype
+
+    def apply(self) -> None:
+        # Every rank of the job takes part in making a mesh, also in a stage that has no experts.
+        units, mesh = self._units, self._meshes.experts if self._manages_experts else None
+        inner = [None if mesh is None else self._shard_experts(unit, mesh) for unit in units.experts]
+        for module, parameters in units.dense.items():
+            if not isinstance(module, FSDPModule):
+                options = self._options
+                if any(layer.module is module for unit in units.experts for layer in unit.layers):
+                    options = {**options, "mp_policy": dataclasses.replace(self._policy, cast_forward_inputs=False)}
+                _shard([module], parameters, mesh=self._meshes.dense, **options)
+
+        hosted: dict[nn.Module, list[nn.Module]] = {}
+        for unit, own in zip(units.experts, inner, strict=True):
+            layers = [layer for layer in unit.layers if not self._is_ignored(layer)]
+            settings = _gradients.Settings(layers, unit.owner if own is None else unit.host, self._meshes.batches)
+            if own is not unit.owner:
+                _setters.pass_on(unit.owner, own, settings)
+            if own is not None:
+                for layer in unit.layers:
+                    _setters.keep_averaging(layer.module, settings)
+                if own is not unit.host:
+                    hosted.setdefault(unit.host, []).append(own)
+        _setters.prefetch_experts_too([*units.dense], hosted)
+
+        # In backward FSDP prefetches one unit ahead by itself. A block and its experts are two.
+        blocks: list[Any] = list(units.dense)[:-1]
+        for previous, block in itertools.pairwise(blocks):
+            if previous in hosted or block in hosted:
+                block.set_modules_to_backward_prefetch([previous])
+
+        _gradients.adopt(self._root, self._meshes.whole, leave=self.ignored)
+        call_through_hooks(self._root)
+
+    def _is_ignored(self, layer: Layer) -> bool:
+        """Quantised matrices are frozen, and their scales must not be cast."""
+        quantized = any(each.itemsize == 1 or not each.is_floating_point() for each in layer.parameters().values())
+        return quantized or all((layer.module, name) in self.ignored for name in layer.names)
+
+    def _chosen_placement(self, parameter: nn.Parameter) -> Any:
+        choose = self._options.get("shard_placement_fn")
+        return choose(parameter) if choose else None
+
+    def _check_dense(self) -> None:
+        names = {parameter: name for name, parameter in self._root.named_parameters()}
+        shards, reshard = self._meshes.dense_shards, self._options.get("reshard_after_forward")
+        for parameter in itertools.chain(*self._units.dense.values()):
+            name, placement = names[parameter], self._chosen_placement(parameter)
+            if parameter.ndim == 0:
+                raise ValueError(
+                    f"FSDP cannot shard the scalar {name}; give it shape [1], or list it in ignored_params"
+                )
+            if not parameter.is_contiguous():
+                raise ValueError(f"FSDP cannot shard {name}, which is not contiguous; make it so")
+            if isinstance(parameter, DTensor) and type(reshard) is int and 1 < reshard < shards:
+                raise ValueError(f"{name} is a DTensor, so reshard_after_forward must be a bool, got {reshard}")
+            if isinstance(placement, Shard):
+                shape, dim = (
+                    (parameter.to_local() if isinstance(parameter, DTensor) else parameter).shape,
+                    placement.dim,
+                )
+                exists = -len(shape) <= dim < len(shape)
+                if not exists or (dim % len(shape) and shape[dim] % shards and not compat.pads_every_dimension()):
+                    raise ValueError(
+                        f"shard_placement_fn chose dimension {dim} of {name}, whose shape is {tuple(shape)}; choose "
+                        f"the first, or one that the {shards} shards divide"
+                    )
+
+    def _shard_experts(self, unit: _units.ExpertsUnit, mesh: DeviceMesh) -> nn.Module | None:
+        """Returns the module that stands for the new unit, if there is anything to shard."""
+        chosen = {
+            parameter: self._placements[layer.module, name]
+            for layer in unit.layers
+            for name, parameter in layer.parameters().items()
+            if (layer.module, name) not in self.ignored and not self._is_ignored(layer)
+        }
+        if not chosen:
+            return None
+
+        def placement(parameter: Any) -> Shard | None:
+            # A rank may have fewer experts than there are shards, and a checkpoint needs even ones.
+            shape, wish = parameter.to_local().shape, chosen[parameter]
+            dims = [*([wish.dim % len(shape)] if isinstance(wish, Shard) else []), *range(len(shape))]
+            return next((Shard(dim) for dim in dims if shape[dim] % self._meshes.expert_shards == 0), None)
+
+        # Casting the inputs would round the router's weights.
+        modules = [layer.module for layer in unit.layers]
+        output_dtype = self._policy.output_dtype if modules[0] is self._root else None
+        policy = dataclasses.replace(self._policy, cast_forward_inputs=False, output_dtype=output_dtype)
+        options = {**self._options, "shard_placement_fn": placement, "mp_policy": policy}
+        if type(ranks := options.get("reshard_after_forward")) is int:
+            options["reshard_after_forward"] = ranks > 1  # The number counts ranks of the dense mesh.
+        _shard(modules, list(chosen), mesh=mesh, **options)
+        if unit.host is not modules[0]:
+            compat.move_hooks(modules[0], unit.host)
+        return modules[0]
+
+
+def _shard(modules: list[nn.Module], parameters: Sequence[nn.Parameter], **options: Any) -> None:
+    """Makes one unit of exactly these parameters."""
+    others = {parameter for module in modules for parameter in module.parameters()} - set(parameters)
+    # FSDP does not look inside the units below. It does keep every place of a parameter that it finds elsewhere.
+    modules[0].add_module(_HOLDER, nn.ParameterList(parameters))
+    try:
+        fully_shard(modules if len(modules) > 1 else modules[0], ignored_params=others, **options)
+    finally:
+        delattr(modules[0], _HOLDER)
+
+
+def call_through_hooks(root: nn.Module) -> None:
+    """PEFT, for one, calls `model.forward(...)`, which would skip the hooks of FSDP and of the guard."""
+    forward, called = root.forward, [False]
+
+    @torch.compiler.disable
+    def mark(value: bool, *_: Any) -> None:
+        called[0] = value
+
+    @functools.wraps(type(root).forward)
+    def through_hooks(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return forward(*args, **kwargs) if called[0] else self(*args, **kwargs)
+
+    if isinstance(forward, MethodType):  # If not, it is a wrapper such as `torch.compile`'s.
+        root.register_forward_pre_hook(functools.partial(mark, True))
+        root.register_forward_hook(functools.partial(mark, False), always_call=True)
+        root.forward = MethodType(through_hooks, root)
+
+
+def _check_options(options: dict[str, Any], meshes: Meshes) -> None:
     if unknown := [name for name in options if name not in inspect.signature(fully_shard).parameters]:
         raise TypeError(f"neither parallelize nor fully_shard takes {', '.join(unknown)}")
     if own := [name for name in options if name in ("module", "dp_mesh_dims")]:
@@ -37,102 +219,6 @@ def check(model: nn.Module, mesh: DeviceMesh, options: dict[str, Any]) -> None:
     for name in "param_dtype", "reduce_dtype", "output_dtype":
         if not isinstance(dtype := getattr(options.get("mp_policy"), name, None), torch.dtype | None):
             raise TypeError(f"mp_policy.{name} must be a torch.dtype or None, got {dtype!r}")
-    ranks, shards = options.get("reshard_after_forward"), _size(mesh, "shard") * _size(mesh, "ep")
+    ranks, shards = options.get("reshard_after_forward"), meshes.dense_shards
     if type(ranks) is int and (ranks < 1 or shards % ranks):
-        raise ValueError(f"reshard_after_forward must divide the {shards} ranks that shard a weight, got {ranks}")
-    _validate_module(model, "parallelize with fsdp=True")  # Which containers it refuses depends on the version.
-
-
-def dense_mesh(mesh: DeviceMesh) -> DeviceMesh:
-    """All ranks, as FSDP wants them: (replicate, shard x ep), or the second alone."""
-    names = tuple(name for name in mesh.mesh_dim_names or () if name != "replicate")
-    return _with_replicas(mesh, mesh[names]._flatten() if _size(mesh, "shard") > 1 else mesh["ep"])
-
-
-def _experts_mesh(mesh: DeviceMesh) -> DeviceMesh:
-    """The ranks that hold this rank's experts. FSDP needs a shard dimension, if only of one rank."""
-    if "shard" in (mesh.mesh_dim_names or ()):
-        return _with_replicas(mesh, mesh["shard"])
-    return _with_replicas(mesh, mesh["ep"]._unflatten(0, (1, _size(mesh, "ep")), ("shard", "ep"))["shard"])
-
-
-def _with_replicas(mesh: DeviceMesh, shards: DeviceMesh) -> DeviceMesh:
-    return DeviceMesh._concatenate([mesh["replicate"], shards]) if _size(mesh, "replicate") > 1 else shards
-
-
-def _size(mesh: DeviceMesh, name: str) -> int:
-    return dict(zip(mesh.mesh_dim_names or (), mesh.shape, strict=True)).get(name, 1)
-
-
-def manages_experts(mesh: DeviceMesh, options: dict[str, Any]) -> bool:
-    """When ep spans the mesh there is nothing to gather or reduce, and FSDP would only copy the experts around."""
-    return mesh.size() > _size(mesh, "ep") or isinstance(options.get("offload_policy"), CPUOffloadPolicy)
-
-
-def compute_dtype(options: dict[str, Any]) -> torch.dtype | None:
-    return options.get("mp_policy", MixedPrecisionPolicy()).param_dtype
-
-
-def shard_model(model: nn.Module, experts: list[nn.Module], mesh: DeviceMesh, options: dict[str, Any]) -> None:
-    """Applies `fully_shard` to the experts, their blocks and the root."""
-    blocks = _find_blocks(model, experts)
-    if manages_experts(mesh, options):
-        _shard_experts(blocks, _experts_mesh(mesh), _size(mesh, "shard"), options)
-    else:
-        own = {parameter for module in experts for parameter in module.parameters()}
-        options = {**options, "ignored_params": own | set(options.get("ignored_params") or ())}
-
-    dense = dense_mesh(mesh)
-    for module in dict.fromkeys([*blocks.values(), model]):
-        if module not in blocks:
-            fully_shard(module, mesh=dense, **options)
-
-    # In backward FSDP prefetches one unit ahead by itself. A block and its experts are two.
-    for previous, current in itertools.pairwise(blocks):
-        block = blocks[current]
-        if isinstance(previous, FSDPModule) and isinstance(block, FSDPModule) and block is not blocks[previous]:
-            block.set_modules_to_backward_prefetch([previous])
-
-
-def _find_blocks(model: nn.Module, experts: list[nn.Module]) -> dict[nn.Module, nn.Module]:
-    """For each experts module, the module that FSDP gathers it with: one around it, or itself."""
-    found: dict[nn.Module, set[nn.Module]] = {module: set() for module in experts}
-    for name, module in model.named_modules(remove_duplicate=False):
-        if module in found:
-            path = list(itertools.accumulate(filter(None, name.split(".")), nn.Module.get_submodule, initial=model))
-            candidates = (
-                child
-                for kind in (_CONTAINERS, nn.Sequential)
-                for parent, child in itertools.pairwise(path)
-                if isinstance(parent, kind) and not isinstance(child, _CONTAINERS)
-            )
-            found[module].add(next(candidates, model if len(experts) == 1 else module))
-    # Experts that several blocks share are a unit of their own.
-    return {module: blocks.pop() if len(blocks) == 1 else module for module, blocks in found.items()}
-
-
-def _shard_experts(blocks: dict[nn.Module, nn.Module], mesh: DeviceMesh, shards: int, options: dict[str, Any]) -> None:
-    def placement(parameter: Any) -> Shard | None:
-        if (choose := options.get("shard_placement_fn")) and (chosen := choose(parameter)):
-            return chosen
-        # A rank may have fewer experts than there are shards.
-        return next((Shard(dim) for dim, size in enumerate(parameter.to_local().shape) if size % shards == 0), None)
-
-    own = {**options, "shard_placement_fn": placement}
-    if type(options.get("reshard_after_forward")) is int:
-        own["reshard_after_forward"] = True  # the number counts ranks of the dense mesh
-    policy = options.get("mp_policy", MixedPrecisionPolicy())
-    uncast = dataclasses.replace(policy, cast_forward_inputs=False, output_dtype=None)  # the block's hooks do both
-    for module, block in blocks.items():
-        fully_shard(module, mesh=mesh, **{**own, "mp_policy": policy if block is module else uncast})
-        if block is not module:
-            _move_hooks(module, block)
-
-
-def _move_hooks(experts: Any, block: nn.Module) -> None:
-    """Gathers and frees the experts around the whole block: FSDP's hooks inside it would break a compiled graph."""
-    state = experts._get_fsdp_state()
-    state._pre_forward_hook_handle.remove()
-    state._post_forward_hook_handle.remove()
-    state._pre_forward_hook_handle = block.register_forward_pre_hook(state._pre_forward, prepend=True, with_kwargs=True)
-    state._post_forward_hook_handle = block.register_forward_hook(state._post_forward)
+        raise ValueError(f"reshard_after_forward must divide the {shards} ranks that shard a parameter, got {ranks}")

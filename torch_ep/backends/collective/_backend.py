@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from torch_ep.backends import _unfused
-from torch_ep.backends._contract import Backend, Config, Dispatched, Experts, Gradients, Handle, Needs
+from torch_ep.backends._contract import Backend, Call, Config, Dispatched, Experts, Gradients, Handle, MatrixSums, Needs
 from torch_ep.backends._faults import Fault
 from torch_ep.backends.collective import _rows
 from torch_ep.backends.collective._peers import Peers, Problem
@@ -33,31 +33,37 @@ def judge(ids: Tensor, config: Config) -> Problem | None:
 
 
 class Collective:
-    """One domain. Its tokens are `parts` equal blocks, one from each domain of the group."""
+    """One domain. Its tokens are `domains` equal blocks, one from each domain of the group."""
 
     name = "collective"
 
-    def __init__(self, config: Config, rank: int, peers: Peers, expert_load: Tensor, parts: int = 1) -> None:
-        self.expert_load = expert_load
+    def __init__(self, config: Config, rank: int, peers: Peers, domains: int = 1) -> None:
         self._config = config
         self._rank = rank
         self._peers = peers
-        self._parts = parts
+        self._domains = domains
         self._slots_per_rank = config.max_tokens * config.top_k
         self._fault: Fault | None = None
         self._outer_op: str | None = None
 
-    def count(self, ids: Tensor, align: int, headroom: int) -> Tensor:
+    @classmethod
+    def failed(cls, config: Config, fault: Fault) -> "Collective":
+        """One that meets no peer, and only gives what ops return after a fault."""
+        backend = cls(config, 0, Peers(config, [0], 0, None))
+        backend._fault = fault
+        return backend
+
+    def count(self, ids: Tensor, align: int, call: Call) -> Tensor:
         needed = 0
         with self.until_fault():
-            self._begin("count")
+            self._begin("count", call)
             _, _, received = self._route(ids)
             needed = int(_rows.round_up(received.sum(0), align).sum())
         return torch.tensor(needed, device=ids.device)
 
-    def dispatch(self, x: Tensor, ids: Tensor, weights: Tensor, capacity: int, align: int, headroom: int) -> Dispatched:
+    def dispatch(self, x: Tensor, ids: Tensor, weights: Tensor, capacity: int, align: int, call: Call) -> Dispatched:
         with self.until_fault():
-            self._begin("dispatch", x.dtype, min(x.shape[1], self._config.hidden) * x.itemsize)  # FP8 is narrower
+            self._begin("dispatch", call)
             slots, sent, received = self._route(ids)
             counts = received.sum(0)
             padded = _rows.round_up(counts, align)
@@ -69,11 +75,13 @@ class Collective:
             rows, row_weights, origins = self._peers.send(payload, sent.sum(1).tolist(), received.sum(1).tolist())
 
             places = _rows.places_by_expert(received.to(x.device), (padded.cumsum(0) - padded).to(x.device), len(rows))
-            if self._parts > 1:
-                places = self._by_part(places, origins, padded.cumsum(0).to(x.device))
+            if self._domains > 1:
+                places = self._by_domain(places, origins, padded.cumsum(0).to(x.device))
             went = ids if self._config.world_size > 1 else _rows.scatter(places, slots, ids.numel(), -1).view(ids.shape)
             counts = counts.to(x.device)
-            self.expert_load += counts
+            if call.counters is not None:
+                call.counters.load.add_(counts)
+                call.counters.computed.add_(len(rows))
             return Dispatched(
                 _rows.scatter(rows, places, capacity, 0),
                 _rows.scatter(row_weights.to(weights.dtype), places, capacity, 0),
@@ -81,37 +89,37 @@ class Collective:
                 padded.cumsum(0).to(x.device, torch.int32),
                 Handle(_rows.scatter(origins, places, capacity, -1), _rows.fresh(went, torch.int32)),
             )
-        counts = torch.zeros_like(self.expert_load)
+        counts = ids.new_zeros(self._config.local_experts, dtype=torch.int64)
         nowhere = Handle(*(ids.new_full(shape, -1, dtype=torch.int32) for shape in [(capacity,), ids.shape]))
         return Dispatched(
             _rows.nans(x, capacity, x.shape[1]), _rows.nans(weights, capacity), counts, counts.int(), nowhere
         )
 
-    def _by_part(self, places: Tensor, origins: Tensor, ends: Tensor) -> Tensor:
+    def _by_domain(self, places: Tensor, origins: Tensor, ends: Tensor) -> Tensor:
         """Reorders each expert's rows by source domain first, which makes it the order of the group's ranks."""
-        parts = origins % self._slots_per_rank // (self._slots_per_rank // self._parts)
-        keys = torch.searchsorted(ends, places, right=True) * self._parts + parts
+        sources = origins % self._slots_per_rank // (self._slots_per_rank // self._domains)
+        keys = torch.searchsorted(ends, places, right=True) * self._domains + sources
         return _rows.scatter(places.sort().values, keys.argsort(stable=True), len(places), 0)
 
-    def dispatch_backward(self, rows: Tensor, weights: Tensor, handle: Handle, headroom: int) -> tuple[Tensor, Tensor]:
+    def dispatch_backward(self, rows: Tensor, weights: Tensor, handle: Handle, call: Call) -> tuple[Tensor, Tensor]:
         with self.until_fault():
-            self._begin("dispatch backward", rows.dtype)
+            self._begin("dispatch backward", call)
             returned, slot_weights, places = self._send_back(rows, weights, handle)
             return _rows.sum_slots(returned, None, places), _rows.fresh(slot_weights, weights.dtype)
         return _rows.nans(rows, len(handle.slots), rows.shape[1]), _rows.nans(weights, *handle.slots.shape)
 
-    def combine(self, rows: Tensor, weights: Tensor | None, handle: Handle, headroom: int) -> Tensor:
+    def combine(self, rows: Tensor, weights: Tensor | None, handle: Handle, call: Call) -> Tensor:
         with self.until_fault():
-            self._begin("combine", rows.dtype)
+            self._begin("combine", call)
             # Ones stand for no weights, so that ranks may differ in whether they pass any.
             return _rows.sum_slots(
                 *self._send_back(rows, rows.new_ones(len(rows)) if weights is None else weights, handle)
             )
         return _rows.nans(rows, len(handle.slots), rows.shape[1])
 
-    def combine_backward(self, tokens: Tensor, handle: Handle, headroom: int) -> Tensor:
+    def combine_backward(self, tokens: Tensor, handle: Handle, call: Call) -> Tensor:
         with self.until_fault():
-            self._begin("combine backward", tokens.dtype)
+            self._begin("combine backward", call)
             real, slots, mine, theirs = self._trace(handle)
             (asked,) = self._peers.send([slots], mine, theirs)
             answers = _rows.with_zero_row(tokens)[(asked // self._config.top_k).clamp(max=len(tokens))]
@@ -120,10 +128,10 @@ class Collective:
         return _rows.nans(tokens, len(handle.origins), tokens.shape[1])
 
     def mega_moe(
-        self, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts, saved_rows: int, headroom: int
+        self, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts, saved_rows: int, call: Call
     ) -> tuple[Tensor, Tensor]:
         with self._inside("mega_moe"):
-            return _unfused.mega_moe(self, x, ids, weights, experts, saved_rows, headroom, self._parts > 1)
+            return _unfused.mega_moe(self, x, ids, weights, experts, saved_rows, call, self._domains > 1)
 
     def mega_moe_backward(
         self,
@@ -134,10 +142,19 @@ class Collective:
         experts: Experts,
         saved: Tensor,
         needs: Needs,
-        headroom: int,
+        sums: MatrixSums,
+        call: Call,
     ) -> Gradients:
-        with self._inside("mega_moe backward"):
-            return _unfused.mega_moe_backward(self, grad, x, ids, weights, experts, saved, needs, headroom)
+        op, wanted = "mega_moe backward", True
+        with self.until_fault():
+            self._begin(op, call)
+            wanted = self._peers.anyone(needs.x or needs.weights)
+        if self._domains > 1:  # The tokens are other ranks' too.
+            needs = needs._replace(x=wanted, weights=wanted)
+        with self._inside(op):
+            return _unfused.mega_moe_backward(
+                self, grad, x, ids, weights, experts, saved, needs, sums, call, send_home=wanted
+            )
 
     def rail_barrier(self, tag: int) -> None:
         """With one domain, a rail has one rank."""
@@ -175,10 +192,10 @@ class Collective:
         finally:
             self._outer_op = None
 
-    def _begin(self, step: str, dtype: torch.dtype | None = None, row_bytes: int = 0) -> None:
+    def _begin(self, step: str, call: Call) -> None:
         if self._fault is not None:
             raise Faulted(self._fault)
-        self._peers.begin(self._outer_op or ("dispatch" if step == "count" else step), step, dtype, row_bytes)
+        self._peers.begin(self._outer_op or ("dispatch" if step == "count" else step), step, call.signature)
 
     def _route(self, ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The slots in use, ordered by expert; and on the CPU, [R, L] each, the rows to send and to receive."""
@@ -211,18 +228,18 @@ class Collective:
 
 
 class _Groupless:
-    """`mega_moe` on one rank that owns every expert. Each call takes its settings from its tensors."""
+    """`mega_moe` on one rank that owns every expert. Each call takes its settings from its tensors.
+
+    It keeps no state and has no peer to stay in step with, so a call raises its own fault.
+    """
 
     name = "collective"
 
-    def __init__(self) -> None:
-        self._fault: Fault | None = None
-
     def mega_moe(
-        self, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts, saved_rows: int, headroom: int
+        self, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts, saved_rows: int, call: Call
     ) -> tuple[Tensor, Tensor]:
         with self._sized(ids, experts) as backend:
-            return backend.mega_moe(x, ids, weights, experts, saved_rows, headroom)
+            return backend.mega_moe(x, ids, weights, experts, saved_rows, call)
 
     def mega_moe_backward(
         self,
@@ -233,25 +250,27 @@ class _Groupless:
         experts: Experts,
         saved: Tensor,
         needs: Needs,
-        headroom: int,
+        sums: MatrixSums,
+        call: Call,
     ) -> Gradients:
         with self._sized(ids, experts) as backend:
-            return backend.mega_moe_backward(grad, x, ids, weights, experts, saved, needs, headroom)
+            return backend.mega_moe_backward(grad, x, ids, weights, experts, saved, needs, sums, call)
 
     def fault(self) -> Fault | None:
-        return self._fault
+        return None
 
     def reset(self) -> None:
-        self._fault = None
+        """It keeps no fault."""
 
     @contextlib.contextmanager
     def _sized(self, ids: Tensor, experts: Experts) -> Iterator[Collective]:
         num_experts, hidden, _ = experts.down.shape
         config = Config(1, 1, num_experts, ids.shape[1], hidden, max(len(ids), 1), math.inf)
         peers = Peers(config, [dist.get_rank() if dist.is_initialized() else 0], 0, None)
-        backend = Collective(config, 0, peers, ids.new_zeros(num_experts, dtype=torch.int64))
+        backend = Collective(config, 0, peers)
         yield backend
-        self._fault = self._fault or backend.fault()
+        if (fault := backend.fault()) is not None:
+            raise fault.error()
 
 
 def alone() -> Backend:

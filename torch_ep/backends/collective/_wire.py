@@ -10,9 +10,12 @@ there. Every rank that is waiting answers, and whoever has not answered soon aft
 
 import contextlib
 import dataclasses
+import itertools
 import json
 import math
+import pickle
 import time
+import uuid
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple
@@ -23,10 +26,10 @@ from torch import Tensor
 
 from torch_ep.backends._contract import Config, Members
 from torch_ep.backends._faults import Fault
+from torch_ep.backends._store import LINGER, STORE_IS_GONE, GatheringStore, absence, polls, records
 
 _POLL = 0.1  # seconds between looks at the store
 _ROLL_CALL = 1.5  # seconds that ranks have to answer
-_LINGER = 4 * _POLL
 _GLOO_MARGIN = 4.0  # seconds
 
 Trades = dict[int, list[tuple[Tensor, Tensor]]]  # by rank: sources, each with a target
@@ -35,6 +38,13 @@ Trades = dict[int, list[tuple[Tensor, Tensor]]]  # by rank: sources, each with a
 class Network(NamedTuple):
     store: dist.Store
     process_group: dist.ProcessGroup | None  # None for threads
+
+    def backend(self, device: torch.device) -> str | None:
+        """What carries the process group's collectives on `device`, such as "nccl"."""
+        if self.process_group is None:
+            return None
+        pairs = (pair.split(":") for pair in dist.get_backend_config(self.process_group).split(","))
+        return dict(pairs).get(device.type)
 
 
 class Faulted(Exception):
@@ -53,11 +63,10 @@ class Wire:
         self._ranks = members.global_ranks
         self._members = members
         self._root = dist.PrefixStore(key, network.store)
-        self._resets = 0
         self._store = dist.PrefixStore("0", self._root)
-        self._process_group = network.process_group
+        self._network, self._process_group = network, network.process_group
         self._rail = self._rank % config.ranks_per_domain
-        self._links: dict[bool, Any] = {}  # each a ProcessGroupGloo, by whether it is the rail's
+        self._links: dict[bool, tuple[Any, dist.Store]] = {}  # gloo and its store, by whether they are the rail's
         # Our own deadline must come before gloo's, whose clock overflows on one of centuries.
         self._gloo_timeout = timedelta(seconds=min(config.timeout, 1e8) + _GLOO_MARGIN)
         self._calls = 0
@@ -122,8 +131,7 @@ class Wire:
             work.wait()
 
     def _goes_by_gloo(self, device: torch.device) -> bool:
-        group = self._process_group
-        return device.type == "cpu" or group is None or f"{device.type}:gloo" in dist.get_backend_config(group)
+        return device.type == "cpu" or self._process_group is None or self._network.backend(device) == "gloo"
 
     def tell(self, fault: Fault) -> Fault:
         """Leaves `fault` for the peers, unless there is an earlier one. Returns the first."""
@@ -134,10 +142,9 @@ class Wire:
 
     def reset(self) -> None:
         """Collective. Starts afresh, with keys and connections that hold nothing from before."""
-        self._members.gather(None)
+        key = self._members.gather(None if self._rank else uuid.uuid4().hex)[0]
         self.close()
-        self._resets += 1
-        self._store = dist.PrefixStore(str(self._resets), self._root)
+        self._store = dist.PrefixStore(key, self._root)
         self._calls = 0
 
     def close(self) -> None:
@@ -176,22 +183,38 @@ class Wire:
         if self._on_rail not in self._links:
             stride = self._config.ranks_per_domain if self._on_rail else 1
             rank, size = self._rank // stride, len(self._ranks) // stride
-            store = dist.PrefixStore(f"rail{self._rail}" if self._on_rail else "all", self._store)
-
-            def present() -> bool:
-                for pause in (0.0, 0.001, 0.002, 0.004, 0.008, 0.016, 0.032):
-                    time.sleep(pause)
-                    if store.add("present", 0) == size:
-                        return True
-                return False
-
+            keys = (f"rail{self._rail if self._on_rail else ''}/{turn}" for turn in itertools.count())
+            store = GatheringStore(lambda address: self._gather(next(keys), address, size))
             try:
-                store.add("present", 1)
-                self._wait(present)
-            except dist.DistError:
-                raise Faulted(self._store_lost()) from None
-            self._links[self._on_rail] = dist.ProcessGroupGloo(store, rank, size, self._gloo_timeout)
-        return self._links[self._on_rail]
+                self._links[self._on_rail] = dist.ProcessGroupGloo(store, rank, size, self._gloo_timeout), store
+            except RuntimeError as error:
+                raise Faulted(self._explain(error)) from None
+            finally:
+                store.finish()
+        return self._links[self._on_rail][0]
+
+    def _gather(self, key: str, value: Any, size: int) -> list[Any]:
+        """In any order. It has the op's deadline."""
+        store = self._store
+
+        def present() -> bool:
+            # A rank that has opened a roll call was here, but will not connect any more.
+            come = any(store.add(f"{key}/count", 0) == size for _ in polls(_POLL, size))
+            return come and not store.check(["roll"]) and not store.check(["fault"])
+
+        store.append(key, pickle.dumps(value))  # type: ignore[attr-defined]
+        store.add(f"{key}/count", 1)
+        self._wait(present)
+        return list(records(store, key))
+
+    def _explain(self, error: RuntimeError) -> Fault:
+        """Why gloo did not connect: a peer has left since it gave its address, or the network is at fault."""
+        try:
+            fault = self._roll_call(self._ranks[self._rank])
+        except dist.DistError:
+            return self._store_lost()
+        detail = f"gloo did not connect; check GLOO_SOCKET_IFNAME and the limit on open files: {error}"
+        return self.tell(dataclasses.replace(fault, detail=detail))
 
     def _wait(self, done: Callable[[], bool]) -> None:
         """`done` blocks for a moment at most."""
@@ -228,10 +251,11 @@ class Wire:
 
     def _take(self, stored: bytes) -> Fault:
         if self._ranks[self._rank] == 0:
-            time.sleep(_LINGER)  # It may host the store and exit on this fault, which the others have yet to read.
+            time.sleep(LINGER)
         return Fault(**json.loads(stored))
 
-    def _roll_call(self) -> Fault:
+    def _roll_call(self, suspect: int | None = None) -> Fault:
+        """`suspect` is named if nobody is absent."""
         # Only the rank whose deadline passed knows whom it waited for, so the others leave the verdict to it.
         opened = self._store.add("roll", 1) == 1
         self._store.append("answers", f"{self._ranks[self._rank]} ")  # type: ignore[attr-defined]
@@ -242,15 +266,11 @@ class Wire:
         awaited = self._ranks[self._rail :: self._config.ranks_per_domain] if self._on_rail else self._ranks
         answers = [rank for rank in map(int, self._store.get("answers").split()) if rank in awaited]
         # If all have answered, the last of them arrived during the roll call.
-        absent = sorted(set(awaited) - set(answers)) or answers[-1:]
-        return self._timeout(absent[0], f"also absent: {', '.join(map(str, absent[1:]))}" if absent[1:] else "")
+        absent = sorted(set(awaited) - set(answers)) or [answers[-1] if suspect is None else suspect]
+        return absence(self._op, absent, self._ranks[self._rank], self._config.timeout)
 
     def _store_lost(self) -> Fault:
-        return self._timeout(0, "the process group's store, which rank 0 or its launcher hosts, is gone")
-
-    def _timeout(self, rank: int, detail: str) -> Fault:
-        limit = round(self._config.timeout * 1000)
-        return Fault("timeout", self._op, rank, self._ranks[self._rank], limit=limit, detail=detail)
+        return absence(self._op, [0], self._ranks[self._rank], self._config.timeout, STORE_IS_GONE)
 
 
 def _as_bytes(rows: Tensor) -> Tensor:

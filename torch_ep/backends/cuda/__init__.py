@@ -1,27 +1,30 @@
-"""The CUDA back end: the kernels of `csrc/`, for one domain. Importing it needs neither a GPU nor cuda-core."""
+"""The CUDA back end: the kernels of `csrc/`, for one domain. Importing it needs no GPU.
 
-import importlib.util
-import io
-import time
+`backend` takes the tensors, `plans` says what to launch for their shapes, and `run` binds addresses and launches.
+"""
+
 from typing import cast
 
 import torch
-from torch import Tensor
 
-from torch_ep.backends._contract import Backend, Config, Members
-from torch_ep.backends.cuda._backend import CudaBackend, Fused, UnfusedBackend
-from torch_ep.backends.cuda._compile import compile_together
-from torch_ep.backends.cuda._domain import Domain, Solo
-from torch_ep.backends.cuda._launch import compiled_count, trace_sms
-from torch_ep.backends.cuda._memory import Workspace
-from torch_ep.backends.cuda._operands import gemm_source
+from torch_ep.backends._contract import Backend, Config, Kernels, Members
+from torch_ep.backends.cuda.backend import KernelBackend
+from torch_ep.backends.cuda.config import SMALL_KERNELS, Variant
+from torch_ep.backends.cuda.groupless import GroupsOfOne
+from torch_ep.backends.cuda.portable import Portable
+from torch_ep.backends.cuda.rank import Rank
+from torch_ep.backends.cuda.run import trace_sms
+from torch_ep.backends.cuda.runtime import Source, graphs, kernel
+from torch_ep.backends.cuda.runtime.compile import architecture, compile_together, nvrtc_version
+from torch_ep.backends.cuda.runtime.driver import compiled_count, is_loaded
+from torch_ep.backends.cuda.topology import Topology
 
 __all__ = [
     "DTYPES",
     "alone",
-    "compile_seconds",
     "compiled_count",
     "create",
+    "prepare",
     "serve",
     "trace_sms",
     "unavailable",
@@ -37,36 +40,56 @@ def unavailable(config: Config | None, device: torch.device) -> str | None:
     if device.type != "cuda" or torch.version.cuda is None:
         return f"they need an NVIDIA GPU, and the device is {device}"
     capability = torch.cuda.get_device_capability(device)
-    if capability < _HOPPER or (config is None and capability != _HOPPER):
-        wanted = "9.0" if config is None else "9.0 or later"
-        return f"they need compute capability {wanted}, and {device} has {capability[0]}.{capability[1]}"
-    if not (importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.core")):
-        return "they are compiled through the package cuda-core, which is not installed"
+    if capability < _HOPPER:
+        return f"they need compute capability 9.0 or later, and {device} has {capability[0]}.{capability[1]}"
+    try:
+        nvrtc_version()
+    except RuntimeError as error:
+        return str(error)
     return None
 
 
-def create(config: Config, members: Members, device: torch.device, expert_load: Tensor) -> Backend:
+def prepare(config: Config | None, device: torch.device) -> None:
+    """Compiles and loads what such a group needs from the start. It waits for no peer, and raises if it fails."""
+    graphs.release_unused()
+    # Loading a module waits for running kernels, and later one of those could be a barrier that is waiting.
+    # A rank alone has no barrier, so for it one kernel shows that compiling works.
+    alone = config is None or config.world_size == 1
+    wanted = [
+        (Source.of(SMALL_KERNELS[name], dtype), f"ep_{name}")
+        for name in (["sort"] if alone else SMALL_KERNELS)
+        for dtype in DTYPES[: 1 if alone else None]
+    ]
+    missing = [each for each in wanted if not is_loaded(*each, device.index)]
+    # A layer's own GEMMs come too late to fall back from, so a small one shows that Hopper's instructions compile.
+    trial = [Variant(128, 64).source()] if missing and _is_hopper(device) else []
+    arch = architecture(torch.cuda.get_device_capability(device))
+    compile_together([*trial, *(source for source, _ in missing)], arch=arch)
+    for each in missing:
+        kernel(*each, device.index)
+
+
+def create(config: Config, members: Members, device: torch.device) -> Kernels:
     """Collective."""
     with torch.cuda.device(device):
-        return serve(Domain(config, members, device), expert_load)
+        return serve(KernelBackend(Rank(device, Topology.of(config), members, config.timeout)))
 
 
-def serve(domain: Domain, expert_load: Tensor) -> CudaBackend:
-    kind = CudaBackend if torch.cuda.get_device_capability(domain.device) == _HOPPER else UnfusedBackend
-    return kind(domain, expert_load)
+def serve(kernels: KernelBackend) -> Kernels:
+    """The fused kernels need Hopper."""
+    return kernels if _is_hopper(kernels.rank.device) else cast(Kernels, Portable(kernels))
+
+
+def _is_hopper(device: torch.device) -> bool:
+    return torch.cuda.get_device_capability(device) == _HOPPER
 
 
 def workspace_bytes(config: Config) -> int:
-    return Workspace.of(config).end
+    return Topology.of(config).regions["end"]
 
 
 def alone(device: torch.device) -> Backend:
     """Offers only `mega_moe`, its backward, and the fault methods."""
-    return cast(Backend, Fused(Solo(device)))
-
-
-def compile_seconds(hidden: int, intermediate: int, *files: str) -> float:
-    """How long these kernels of a new shape take to compile, past the cache."""
-    start = time.perf_counter()
-    compile_together(tuple(gemm_source(file, torch.bfloat16, hidden, intermediate) for file in files), io.StringIO())
-    return time.perf_counter() - start
+    if _is_hopper(device):
+        return KernelBackend(Rank(device, Topology()))
+    return cast(Backend, GroupsOfOne(device, lambda kernels: cast(Kernels, Portable(kernels))))

@@ -5,32 +5,45 @@ T tokens on this rank, H hidden, K top-k, D domains, M max_tokens. A *visit* is 
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from torch_ep.backends import _formats
-from torch_ep.backends._contract import Config, Handle
-from torch_ep.backends._faults import Fault
+from torch_ep.backends._contract import Call, Config
 from torch_ep.backends.collective import Collective, Problem, _rows, judge
-from torch_ep.backends.rails._backend import Arrivals, Outputs
 from torch_ep.backends.rails._collectives import Collectives, Pieces
 from torch_ep.backends.rails._layout import count_domains
 
+Outputs = Sequence[Tensor | None]
+
+
+class Arrivals(NamedTuple):
+    """The tokens that visit this rank's domain, in D blocks of M. They are valid until the op ends."""
+
+    ids: Tensor  # [D * M, K] int32, within the domain; -1 for other domains' experts, and past each block's tokens
+    weights: Tensor  # [D * M, K], float32 or wider; only if any were sent
+    rows: list[Tensor]  # [D * M, H] each
+
 
 class TensorRail:
-    def __init__(self, config: Config, rank: int, inner: Collective, link: Collectives) -> None:
+    """Every op is one `send`, then one `bring_home` or `finish`. A fault in any of them is the inner back end's."""
+
+    def __init__(self, config: Config, rank: int, inner: Collective, link: Collectives, device: torch.device) -> None:
+        self._device = device
         self._config, self._inner, self._link = config, inner, link
         self._domain, self._domains = rank // config.ranks_per_domain, count_domains(config)
 
     def send(
-        self, op: str, ids: Tensor, weights: Tensor | None, rows: Sequence[Tensor], headroom: int, fp8: bool = False
+        self, op: str, ids: Tensor, weights: Tensor | None, rows: Sequence[Tensor], call: Call, fp8: bool = False
     ) -> Arrivals:
-        self._op = op
-        row_bytes = sum(
-            _formats.fp8_row_bytes(each.shape[1]) if fp8 else each.shape[1] * each.itemsize for each in rows
-        )
-        self._link.begin(op, False, rows[0].dtype if rows else None, row_bytes)
+        """Judges `ids`, and sends each token once to every domain where it has an expert.
+
+        With `fp8` there is one tensor of rows, which is quantised first, and arrives as narrower FP8 rows.
+        """
+        self._op, self._signature = op, call.signature
+        self._link.begin(op, False, call.signature)
         with self._inner.until_fault():  # Peers hear of an exception, rather than wait for this rank.
             problem = judge(ids, self._config)
             tokens, local_ids = self._route(torch.full_like(ids, -1) if problem else ids)
@@ -61,7 +74,7 @@ class TensorRail:
         return tokens, torch.where(homes[tokens] == domains[:, None], ids[tokens] % experts, -1).int()
 
     def _exchange(self, counts: list[int], pieces: Pieces, problem: Problem | None = None) -> list[int]:
-        if self.fault() is None:
+        if self._inner.fault() is None:
             with self._inner.until_fault():
                 came = self._link.exchange(counts, pieces, problem)
                 own = counts[self._domain]
@@ -70,17 +83,15 @@ class TensorRail:
                 return came
         return []
 
-    def handle(self, arrivals: Arrivals, origins: Tensor) -> Handle:
-        return Handle(origins, arrivals.ids)
-
     def bring_home(self, sums: Tensor, scalars: Tensor | None, spoiled: Outputs = ()) -> tuple[Tensor, Tensor | None]:
+        """Each token's sum over its domains, [T, H]; and from `scalars`, [D * M, K], each slot's, or 0."""
         outgoing = [sums] if scalars is None else [sums, scalars.to(_rows.wide(sums.dtype))]
         returned = [each.new_zeros(sum(self._sent) + 1, each.shape[1]) for each in outgoing]
         pieces = [
             (each.unflatten(0, (self._domains, -1)), back[:-1].split(self._sent))
             for each, back in zip(outgoing, returned, strict=True)
         ]
-        self._link.begin(self._op, True, sums.dtype)
+        self._link.begin(self._op, True, self._signature)
         self._exchange(self._came, pieces)
         total = _rows.sum_slots(returned[0], None, self._first_visits)
         gathered = None if scalars is None else _rows.fresh(returned[1].gather(0, self._slot_visits), scalars.dtype)
@@ -88,8 +99,9 @@ class TensorRail:
         return total, gathered
 
     def finish(self, spoiled: Outputs, zeroed: Sequence[Tensor] = ()) -> None:
+        """After a fault anywhere, `spoiled` become NaN or -1, and `zeroed` 0."""
         # Every step of the collective back end is agreed among all ranks, so a fault needs no passing on.
-        if self.fault() is not None:
+        if self._inner.fault() is not None:
             for each in spoiled:
                 if each is not None:
                     each.fill_(math.nan if each.is_floating_point() else -1)
@@ -97,17 +109,8 @@ class TensorRail:
                 each.zero_()
 
     def barrier(self, tag: int) -> None:
-        if self.fault() is None:
+        if self._inner.fault() is None:
             with self._inner.until_fault():
-                if (device := self._inner.expert_load.device).type == "cuda":
-                    torch.cuda.current_stream(device).synchronize()  # Arrive after the queued work.
+                if self._device.type == "cuda":
+                    torch.cuda.current_stream(self._device).synchronize()  # Arrive after the queued work.
                 self._link.barrier(tag)
-
-    def fault(self) -> Fault | None:
-        return self._inner.fault()
-
-    def reset(self, first_round: int = 0) -> None:
-        self._inner.reset()
-
-    def close(self) -> None:
-        """The connections are the inner back end's."""

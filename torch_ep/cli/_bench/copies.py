@@ -9,6 +9,7 @@ import torch_ep
 from torch_ep.cli._card import Card
 from torch_ep.cli._layers import SHAPES, random_layer
 from torch_ep.cli._output import Row
+from torch_ep.cli._ranks import group_for
 from torch_ep.cli._stock import WrongResultError, check_error, relative_error
 
 FEW_SMS = 16
@@ -20,14 +21,7 @@ def copies(card: Card) -> Iterator[Row]:
     x, ids, weights, _, _ = random_layer(shape._replace(intermediate=8), card.device)
     rows = x[ids.flatten().argsort(stable=True) // shape.top_k]
     exact = x.double() * weights.double().sum(1, keepdim=True)
-    with torch_ep.ExpertGroup(
-        num_experts=shape.experts,
-        top_k=shape.top_k,
-        hidden=shape.hidden,
-        max_tokens=shape.tokens,
-        device=card.device,
-        backend=card.backend,
-    ) as group:
+    with group_for(card, shape) as group:
         for sms in (card.sms, FEW_SMS):
             headroom = card.sms - sms
             dispatch = card.graph(
@@ -40,7 +34,7 @@ def copies(card: Card) -> Iterator[Row]:
                 partial(torch_ep.combine, rows, routed.handle, group, weights=routed.weights, headroom=headroom)
             )
             check_error(f"combine on {sms} SMs", relative_error(combine(), exact), relative_error(exact.to(x), exact))
-            for op, ms in card.race({"dispatch": dispatch, "combine": combine}).items():
+            for op, ms in card.race({"dispatch": dispatch, "combine": combine}, f"{sms} SMs").items():
                 rate = rows.nbytes / ms / 1e6
                 yield {"op": op, "SMs": sms, "ms": ms, "GB/s": rate, "GB/s per SM": rate / sms}
         group.check()

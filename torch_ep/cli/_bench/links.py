@@ -1,9 +1,9 @@
 """A model of the traffic between GPUs. Nothing here is measured."""
 
+import math
 from collections.abc import Iterator
 
-from torch_ep.backends.cuda._traffic import NVLINK_GB_S, TFLOP_S, Traffic, fetching_pays
-from torch_ep.cli._layers import SHAPES
+from torch_ep.cli._layers import SHAPES, Shape
 from torch_ep.cli._output import Row
 
 MODELS = {
@@ -12,13 +12,14 @@ MODELS = {
     "fine-7b": SHAPES["fine-7b"],
 }
 RANKS_PER_DOMAIN = 8
+NVLINK_GB_S = 450  # each way
 NETWORK_GB_S = 50
+TFLOP_S = 650
 
 TITLE = (
     f"A MODEL, not a measurement: one forward, with each shape's T on every rank, uniform routing and domains of "
-    f"{RANKS_PER_DOMAIN}.\nMB are per rank and direction. It assumes {NVLINK_GB_S} GB/s of NVLink, which overlaps "
-    f"{TFLOP_S} TFLOP/s of GEMMs, and {NETWORK_GB_S} GB/s of network, which does not.\nRows are pulled beside the "
-    "GEMMs, or each token is fetched once ahead of them, as the kernels would choose."
+    f"{RANKS_PER_DOMAIN}.\nMB are per rank and direction. It assumes {NVLINK_GB_S} GB/s of NVLink, {NETWORK_GB_S} GB/s "
+    f"of network and {TFLOP_S} TFLOP/s of GEMMs.\nThe three overlap, so a layer takes at least the longest."
 )
 
 
@@ -26,23 +27,26 @@ def model() -> Iterator[Row]:
     for name, shape in MODELS.items():
         for ranks in (8, 16, 32, 64, 128, 256):
             if ranks <= shape.experts:
-                yield {"shape": name, **_layer(Traffic(*shape, ranks, RANKS_PER_DOMAIN))}
+                yield {"shape": name, "ranks": ranks, **_layer(shape, ranks)}
 
 
-def _layer(traffic: Traffic) -> Row:
+def _chance_of_needing(shape: Shape, parts: int) -> float:
+    """That a token picks an expert in a given one of `parts` equal parts."""
+    others = shape.experts - shape.experts // parts
+    return 1 - math.comb(others, shape.top_k) / math.comb(shape.experts, shape.top_k)
+
+
+def _layer(shape: Shape, ranks: int) -> Row:
+    domains, tokens_mb = ranks // RANKS_PER_DOMAIN, shape.tokens * 2 * shape.hidden / 1e6
     # A token crosses the network once per other domain that it needs, and one sum comes back.
-    domains = traffic.ranks // RANKS_PER_DOMAIN
-    network = 2 * traffic.tokens * (domains - 1) * traffic.chance_of_needing(domains) * 2 * traffic.hidden / 1e6
-    fetches = fetching_pays(traffic)
-    nvlink = (traffic.tokens_mb if fetches else traffic.rows_mb) + traffic.rows_mb
-    ms = {"GEMMs": traffic.gemm_ms, "NVLink": nvlink / NVLINK_GB_S, "network": network / NETWORK_GB_S}
+    network = 2 * tokens_mb * (domains - 1) * _chance_of_needing(shape, domains)
+    # It crosses NVLink once per other rank that it needs, and a row comes back for each of its slots there.
+    nvlink = tokens_mb * (1 - 1 / RANKS_PER_DOMAIN) * (ranks * _chance_of_needing(shape, ranks) + shape.top_k)
+    gemms = 6 * shape.tokens * shape.top_k * shape.hidden * shape.intermediate / TFLOP_S / 1e9
+    ms = {"GEMMs": gemms, "NVLink": nvlink / NVLINK_GB_S, "network": network / NETWORK_GB_S}
     return {
-        "ranks": traffic.ranks,
-        "tokens": "fetched" if fetches else "pulled",
         "NVLink MB": nvlink,
         "network MB": network,
         **{f"{part} ms": time for part, time in ms.items()},
-        "layer ms, pulling": traffic.pulling_ms + ms["network"],
-        "fetching": traffic.fetching_ms + ms["network"],
         "limit": max(ms, key=ms.__getitem__),
     }

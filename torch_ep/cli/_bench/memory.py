@@ -4,12 +4,14 @@ The ranks share a GPU and its allocator, so rank 0's allocations are labelled an
 """
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import torch_ep
+from torch_ep._compat.bench import allocator_trace, label_allocations
 from torch_ep.cli._card import MIB, Card
 from torch_ep.cli._layers import Layer, Shape, random_layer, train, trainable
 from torch_ep.cli._output import Row
@@ -43,10 +45,10 @@ def _measure(card: Card, ranks: int, backward: bool) -> Row:
 
     def rank_0(group: torch_ep.ExpertGroup) -> tuple[Tensor, ...]:
         def moe(*arguments: Any) -> Tensor:
-            torch.cuda.memory._set_memory_metadata("forward")
+            label_allocations("forward")
             with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
                 y = torch_ep.mega_moe(*Layer(*arguments), group)
-            torch.cuda.memory._set_memory_metadata("backward")
+            label_allocations("backward")
             return y
 
         return (moe(*trainable(layer)).detach(),) if grad is None else train(moe, trainable(layer), grad)
@@ -58,29 +60,27 @@ def _measure(card: Card, ranks: int, backward: bool) -> Row:
         if backward:
             torch.autograd.grad(y, x, grad)
 
-    with ranks_on(card, ranks, DEEPSEEK) as on_every_rank:
-        torch.cuda.memory._record_memory_history(context=None, stacks="python", clear_history=True)
-        try:
-            results = on_every_rank(lambda group: peer(group) if group.rank else rank_0(group))[0]
-            trace = torch.cuda.memory._snapshot()["device_traces"][card.device.index]
-        finally:
-            torch.cuda.memory._record_memory_history(enabled=None)
+    with ranks_on(card, ranks, DEEPSEEK) as on_every_rank, allocator_trace(card.device) as trace:
+        results = on_every_rank(lambda group: peer(group) if group.rank else rank_0(group))[0]
     Yardstick(layer, grad).check(f"{ranks} ranks", *results[:3], *(total.float() / ranks for total in results[3:]))
 
     outputs = {tensor.untyped_storage().data_ptr() for tensor in (*results, *kept)}
     scratch = {label: peak_scratch(trace, label, outputs) / MIB for label in ("forward", "backward")[: 1 + backward]}
     inputs = {tensor.data_ptr() for tensor in layer}
-    workspace = torch_ep.workspace_bytes(
+    workspace_bytes = partial(
+        torch_ep.workspace_bytes,
         world_size=ranks,
         num_experts=DEEPSEEK.experts,
         top_k=DEEPSEEK.top_k,
         hidden=DEEPSEEK.hidden,
         max_tokens=DEEPSEEK.tokens,
     )
+    workspace = workspace_bytes()
     return {
         "ranks": ranks,
         "ran": " + ".join(scratch),
         "workspace MiB": workspace / MIB,
+        "room to borrow MiB": (workspace_bytes(intermediate=DEEPSEEK.intermediate) - workspace) / MIB,
         **{f"{label} scratch MiB": mib for label, mib in scratch.items()},
         "workspace + scratch MiB": workspace / MIB + max(scratch.values()),
         "kept for backward MiB": sum(tensor.nbytes for tensor in kept if tensor.data_ptr() not in inputs) / MIB,

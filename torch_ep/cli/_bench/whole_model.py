@@ -62,7 +62,7 @@ def _training(card: Card, model: Any) -> Iterator[Row]:
     _check(model, partial(step, True))
     for name, update in (("training step with AdamW", True), ("forward + backward", False)):
         runs = {who: partial(_using, model, who, partial(step, update)) for who in IMPLEMENTATIONS}
-        row = _row(name, tokens.numel(), card.race(runs))
+        row = _row(name, tokens.numel(), card.race(runs, name))
         lasting = [*model.parameters(), *(tensor for state in optimizer.state.values() for tensor in state.values())]
         resident = sum(tensor.nbytes for tensor in lasting) / MIB
         yield row | {f"{who} peak MiB": resident + card.peak_mib(run) for who, run in runs.items()}
@@ -82,8 +82,9 @@ def _decode(card: Card, model: Any, cache: Any) -> Iterator[Row]:
 
     _check(model, step)
     runs = {who: partial(_using, model, who, step) for who in IMPLEMENTATIONS}
-    yield _row("decode step, eager", batch, card.race(runs))
-    yield _row("decode step, CUDA graph", batch, card.race({who: card.graph(run) for who, run in runs.items()}))
+    graphs = {who: card.graph(run) for who, run in runs.items()}
+    for name, contenders in ("decode step, eager", runs), ("decode step, CUDA graph", graphs):
+        yield _row(name, batch, card.race(contenders, name))
 
 
 def _using(model: Any, implementation: str, step: Callable[[], object]) -> None:

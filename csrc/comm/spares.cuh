@@ -1,0 +1,39 @@
+// A borrower's side of a loan: fetching the expert into a spare, and where its gradients go.
+#pragma once
+
+#include "comm/row_mover.cuh"
+
+namespace ep {
+
+EP_INLINE int pieces_to_fetch(const Spares& spares) { return spares.loans->taken * spares.pieces; }
+
+// The whole warp copies one piece of a borrowed expert from its lender's shelf.
+EP_INLINE void fetch_piece(const Context& context, const Spares& spares, RowMover& mover, int piece) {
+  const int spare = u32(piece) / spares.pieces;
+  const Loan& loan = spares.loans->borrowed[spare];
+  const i64 done = i64(piece - spare * spares.pieces) * kFetchBytes;
+  mover.scatter(on_rank<const char>(context, loan.lender, spares.shelves) + loan.shelf * spares.stride + done,
+                lane_id() == 0 ? spares.experts + spare * spares.stride + done : nullptr,
+                int(min(spares.stride - done, i64(kFetchBytes))));
+}
+
+// In an inbox, a gradient [n][m] is *patches* of 8 lines by 16 features, in the order of a warp's accumulators, so that
+// each store over the link is 512 contiguous bytes. Word 2 * q + c of lane l is feature l / 4 + 8 * q of line
+// 2 * (l % 4) + c. Patches run along m first.
+constexpr int kPatchFloats = kPatchLines * kPatchFeatures;
+
+EP_INLINE int patches_across(const Product& product) { return EP_CEIL_DIV(product.m, kPatchFeatures); }
+
+// Of line n and feature m, in `product.thin`.
+EP_INLINE i64 thin_place(const Product& product, int expert, int n, int m) {
+  return i64(expert) * (product.n * product.m) + (product.thin_transposed ? m * product.n + n : n * product.m + m);
+}
+
+// The tile of a carry that has line n and feature m of a gradient. The expert's carry begins at tile `first`.
+// Float i * 128 + t of a tile is accumulator i of thread t.
+EP_INLINE float* carry_tile(float* carries, int first, const Product& product, int n, int m) {
+  const int tile = product.first_tile + n / kTileRows * EP_CEIL_DIV(product.m, kTileFeatures) + m / kTileFeatures;
+  return carries + i64(first + tile) * kTileFeatures * kTileRows;
+}
+
+}  // namespace ep

@@ -1,1 +1,0 @@
-from tests.contract.conftest import on  # noqa: F401

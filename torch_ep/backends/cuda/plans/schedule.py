@@ -1,0 +1,122 @@
+"""How long the windows, lags and rings of the GEMM kernels are. These set speed and memory, never a bit of a result.
+
+The exception is the backward's window, where float32 sums are carried, which is therefore a constant.
+"""
+
+import math
+from typing import NamedTuple
+
+from torch_ep.backends.cuda.config import Variant
+from torch_ep.backends.cuda.runtime.structs import C
+from torch_ep.backends.cuda.topology import ceil_div
+
+_BACKWARD_WINDOW_TILES = 21
+_RING_BYTES = 2**30  # the backward shortens its lags to stay near this
+_PULL_BYTES = 32768  # per ticket
+_HANDOVER_STAGES = 24  # from a task's ticket to its signal, beyond its own main loop
+
+
+class Schedule(NamedTuple):
+    window_tiles: int
+    window_rows: int  # of a ring slot
+    most_windows: int
+    ring_windows: int  # of pulled rows
+    lag_windows: int  # from a GEMM to the one that reads its result
+    pull_shift: int  # a pull ticket is 2 ** this many rows
+    opening_tickets: int  # of pulls, which every warp takes before the GEMMs start
+    box_rows: int  # that one TMA load reads from a ring
+    activation_windows: int = 0  # of the forward's ring of activations
+    recompute_lag_windows: int = 0  # of the backward, from recomputing the pre-activations to using them
+    narrow_lag_windows: int = 0  # with adapters, from narrowing a GEMM's rows to that GEMM
+
+
+class Workload(NamedTuple):
+    """The shapes of a call, and the rows to expect: a guess, since the host never learns the counts."""
+
+    variant: Variant
+    experts: int
+    spare_experts: int
+    expected_rows: int
+    most_rows: int
+    sms: int
+
+    @property
+    def read_once(self) -> bool:
+        """Whether nearly every expert has one tile of rows, if any."""
+        return 2 * self.expected_rows <= self.experts * self.variant.tile_rows
+
+    @property
+    def down_cost(self) -> float:
+        """Of the GEMM with `down`, as a multiple of the one with `gate_up`."""
+        return self.variant.intermediate / self.variant.pre_activations
+
+    def window_rows(self, window_tiles: int) -> int:
+        return min(window_tiles * self.variant.tile_rows, ceil_div(self.most_rows or 1, C.kBox) * C.kBox)
+
+    def most_windows(self, window_tiles: int) -> int:
+        return self.experts + self.spare_experts + self.most_rows // (window_tiles * self.variant.tile_rows)
+
+    def windows_in_flight(self, window_tiles: int, gemms: float) -> float:
+        """How many windows pass while one task of depth H runs, if a window costs `gemms` times its first GEMM."""
+        variant = self.variant
+        tiles = ceil_div(self.expected_rows or 1, self.experts * variant.tile_rows)
+        tasks = tiles / ceil_div(tiles, window_tiles) * ceil_div(variant.pre_activations, 2 * variant.box) * gemms
+        return self.sms * (1 + _HANDOVER_STAGES * variant.box / variant.hidden) / tasks
+
+    def narrow_lag(self, in_flight: float) -> int:
+        """A side task waits for the end of a main loop, and then takes less time than one."""
+        return math.ceil(0.75 * in_flight) * self.variant.adapted
+
+    def schedule(self, window_tiles: int, in_flight: float, ring_windows: int, lag_windows: int) -> Schedule:
+        pull_shift = max(2, min(32, _PULL_BYTES // (2 * self.variant.hidden))).bit_length() - 1
+        rows, tile_rows = self.window_rows(window_tiles), self.variant.tile_rows
+        opening = self.sms * C.kGemmThreads // 32 // 2
+        if not self.read_once:  # The GEMMs start once every block can have a first task, with rows to spare.
+            tickets = (min(rows, self.expected_rows // self.experts) >> pull_shift) + 1
+            opening = min(opening, math.ceil(1.4 * in_flight) * tickets)
+        windows = self.most_windows(window_tiles)
+        # A box costs the loader time, and its rows past a tile's last cost bandwidth. Each block loads half a tile.
+        half = min(self.expected_rows // self.experts, tile_rows) // 2
+        return Schedule(
+            window_tiles=window_tiles,
+            window_rows=rows,
+            most_windows=windows,
+            ring_windows=min(ring_windows, windows),
+            lag_windows=lag_windows,
+            pull_shift=pull_shift,
+            opening_tickets=opening,
+            box_rows=max(box for box in (8, 16, 32, tile_rows // 2) if box <= max(half, 8)),
+            narrow_lag_windows=self.narrow_lag(in_flight),
+        )
+
+
+def forward_schedule(work: Workload) -> Schedule:
+    # A window's rows share each read of the matrices, so heavy experts get long windows. Light ones stay in L2 from
+    # one window to the next, and short windows keep the rings there too.
+    variant = work.variant
+    window_tiles = max(3, min(12 + 6 * variant.cooperative, 2 * variant.intermediate // variant.tile_rows))
+    in_flight = work.windows_in_flight(window_tiles, 1 + work.down_cost)
+    # A longer lag leaves more short tasks to even out the end, which counts when rows or windows are few.
+    windows = max(work.experts, work.expected_rows / (window_tiles * variant.tile_rows))
+    lag = math.ceil((2.5 if work.read_once or windows < 5 * in_flight else 1.25) * in_flight)
+    narrow_lag = work.narrow_lag(in_flight)
+    activation_windows = min(lag + narrow_lag + math.ceil(in_flight) + 1, work.most_windows(window_tiles))
+    # Pulling many rows takes about as long as a task, so the token ring holds as many windows again.
+    ring = narrow_lag + math.ceil(in_flight) + max(2, 0 if work.read_once else math.ceil(in_flight))
+    return work.schedule(window_tiles, in_flight, ring, lag)._replace(activation_windows=activation_windows)
+
+
+def backward_schedule(work: Workload, gemms: float, may_recompute: bool) -> Schedule:
+    """`gemms` is the work of a window, as a multiple of the forward's first GEMM."""
+    window_tiles, variant = _BACKWARD_WINDOW_TILES, work.variant
+    row_bytes = (2 * variant.hidden + variant.pre_activations + variant.intermediate) * 2
+    # The ring holds each lag, one more for the last phases to finish, and the windows being pulled.
+    lags = 2 + may_recompute
+    room = _RING_BYTES // (work.window_rows(window_tiles) * row_bytes)
+    in_flight = work.windows_in_flight(window_tiles, gemms)
+    wanted = (6 if variant.gathers else 2) * in_flight  # With no rows pulled, a longer lag holds little more.
+    narrow_lag = min(work.narrow_lag(in_flight), max(1, (room - 2) // (lags + 2)))
+    lag = max(1, min(math.ceil(wanted), (room - 2 - 2 * narrow_lag) // lags))
+    ring = lags * lag + 2 * narrow_lag + 2
+    schedule = work.schedule(window_tiles, in_flight, ring + (ring < room), lag)
+    return schedule._replace(recompute_lag_windows=lag * may_recompute, narrow_lag_windows=narrow_lag)
