@@ -82,7 +82,6 @@ class Sizes(NamedTuple):
     intermediate: int
     pre_activations: int  # per row
     format: str  # "FP8", "MXFP4", or empty
-    lora_ranks: tuple[int, int]  # of the adapters on gate_up and on down; 0 for none
 
 
 def check(arguments: Arguments, op: str = "mega_moe") -> Sizes:
@@ -132,22 +131,20 @@ def check(arguments: Arguments, op: str = "mega_moe") -> Sizes:
     _checks.in_range(op, "headroom", arguments.headroom, 0)
     if arguments.saved_rows is not None:
         _checks.in_range(op, "saved_rows", arguments.saved_rows, 0)
-    ranks = 0, 0
     if not (
         arguments.gate_up_lora_a is arguments.gate_up_lora_b is arguments.down_lora_a is arguments.down_lora_b is None
     ):
-        first, second = (_check_adapter(op, name, arguments, letters, gated) for name in ADAPTERS)
-        ranks = first, second
-    return Sizes(tokens, hidden, top_k, experts, inner, width, kind, ranks)
+        for name in ADAPTERS:
+            _check_adapter(op, name, arguments, letters, gated)
+    return Sizes(tokens, hidden, top_k, experts, inner, width, kind)
 
 
-def _check_adapter(op: str, name: str, arguments: Arguments, letters: dict[str, int], gated: bool) -> int:
-    """Its rank, or 0 if there is none."""
+def _check_adapter(op: str, name: str, arguments: Arguments, letters: dict[str, int], gated: bool) -> None:
     (a, b, scale), x = ADAPTERS[name](arguments), arguments.x
     if a is None or b is None:
         if a is not b:
             raise ValueError(f"{op}: {name} needs both a and b, got only {'a' if b is None else 'b'}")
-        return 0
+        return
     rank = _checks.dimensions(op, f"{name}.a", a, _naming(f"{name}_a", False, gated)[1], 3)[1]
     letters, dtypes = letters | {"r": rank}, (torch.float32, x.dtype)
     for part, tensor in ("a", a), ("b", b):
@@ -158,7 +155,6 @@ def _check_adapter(op: str, name: str, arguments: Arguments, letters: dict[str, 
     _checks.in_range(op, f"r, the rank of {name},", rank, 1, _checks.MAX_LORA_RANK)
     if not -_checks.MAX_FLOAT <= scale <= _checks.MAX_FLOAT:
         raise ValueError(f"{op}: {name}.scale must be finite in float32, got {scale}")
-    return rank
 
 
 def _check_layout(op: str, arguments: Arguments, gated: bool) -> None:
@@ -205,16 +201,10 @@ def rows_to_save(arguments: Arguments) -> int:
     return 0 if arguments.saved_rows is None or arguments.down_scales is not None else arguments.saved_rows
 
 
-def saved_width(pre_activations: int, lora_ranks: tuple[int, int]) -> int:
-    """The values that a back end may keep for each saved row. A trace needs it, and knows of no back end."""
-    return pre_activations
-
-
 def fake(*args: Any) -> tuple[Tensor, Tensor]:
     arguments = Arguments(*args)
     sizes, x = check(arguments), arguments.x
-    width = saved_width(sizes.pre_activations, sizes.lora_ranks)
-    return x.new_empty(sizes.tokens, sizes.hidden), x.new_empty(rows_to_save(arguments), width)
+    return x.new_empty(sizes.tokens, sizes.hidden), x.new_empty(rows_to_save(arguments), sizes.pre_activations)
 
 
 def check_backward(grad: Tensor, saved: Tensor, arguments: Arguments) -> Sizes:
@@ -222,7 +212,7 @@ def check_backward(grad: Tensor, saved: Tensor, arguments: Arguments) -> Sizes:
     op, x = "mega_moe backward", arguments.x
     sizes = check(arguments, op)
     _checks.beside(op, "grad", grad, "[T, H]", (sizes.tokens, sizes.hidden), (x.dtype,), x.device)
-    kept = rows_to_save(arguments), saved_width(sizes.pre_activations, sizes.lora_ranks)
+    kept = rows_to_save(arguments), sizes.pre_activations
     _checks.beside(op, "saved", saved, "as forward left it, [rows, pre-activations]", kept, (x.dtype,), x.device)
     return sizes
 

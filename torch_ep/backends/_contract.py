@@ -117,10 +117,8 @@ class Experts(NamedTuple):
         return self.fp8_activations or self.down.dtype == torch.float8_e4m3fn
 
     @property
-    def lora_ranks(self) -> tuple[int, int]:
-        """Of the adapters on `gate_up` and on `down`; 0 for none."""
-        first, second = (0 if lora is None else lora.a.shape[1] for lora in (self.gate_up_lora, self.down_lora))
-        return first, second
+    def adapted(self) -> bool:
+        return self.gate_up_lora is not None or self.down_lora is not None
 
 
 class Handle(NamedTuple):
@@ -207,9 +205,9 @@ class Backend(Protocol):
     def mega_moe(
         self, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts, saved_rows: int, call: Call
     ) -> tuple[Tensor, Tensor]:
-        """y, and what this back end keeps of the first received rows, such as their pre-activations.
+        """y, and the pre-activations of the first received rows.
 
-        That is [saved_rows, `meta._mega_moe.saved_width`], in x's dtype, with 0 wherever nothing is kept.
+        Those are [saved_rows, 2I], or I wide with no gate, in x's dtype, with 0 wherever nothing is kept.
 
         If `experts.fp8`, a back end that serves one of several domains gets x as it crossed the network: as FP8 rows
         (see `_formats.fp8_row_bytes`), viewed as x's dtype.

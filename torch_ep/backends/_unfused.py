@@ -13,7 +13,6 @@ from torch_ep.backends import _formats
 from torch_ep.backends._adapters import Adapter
 from torch_ep.backends._contract import Backend, Call, Experts, Gradients, MatrixSums, Needs
 from torch_ep.backends._grouped import Grouped, LibraryGrouped, Matrices, Term, halves
-from torch_ep.meta._mega_moe import saved_width
 
 
 class Engine(Protocol):
@@ -74,10 +73,10 @@ def mega_moe(
     rows = grouped.linear([down], experts.down_bias, x.dtype, second and second.forward(rows, scales))
     y = backend.combine(rows, routed.weights, routed.handle, call)
 
-    saved = pre.new_zeros(saved_rows, saved_width(pre.shape[1], experts.lora_ranks))
+    saved = pre.new_zeros(saved_rows, pre.shape[1])
     if kept := min(saved_rows, len(pre)):
         past = torch.arange(kept, device=pre.device) >= routed.offsets[-1]
-        saved[:kept, : pre.shape[1]].copy_(pre[:kept]).masked_fill_(past[:, None], 0)
+        saved[:kept].copy_(pre[:kept]).masked_fill_(past[:, None], 0)
     engine.spoil(saved)
     return y, saved
 
@@ -107,7 +106,7 @@ def mega_moe_backward(
     first, second = (Adapter.of(lora, grouped, x.dtype) for lora in (experts.gate_up_lora, experts.down_lora))
     into_first = first and first.forward(routed.rows)
     pre = _project(grouped.beyond(len(saved)), routed.rows, None, experts, x.dtype, into_first)
-    pre[: len(saved)] = saved[: len(pre), : pre.shape[1]]
+    pre[: len(saved)] = saved[: len(pre)]
 
     down = Matrices(experts.down, experts.down_scales, transposed=True)
     from_second = second and second.backward(d_out)

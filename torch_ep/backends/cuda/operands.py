@@ -113,7 +113,7 @@ def operands_of(experts: Experts, dtype: torch.dtype) -> Operands:
         interleaved=experts.interleaved,
         gate_up_transposed=bits == 16 and experts.gate_up.stride(1) == 1,
         down_transposed=bits == 16 and experts.down.stride(1) == 1,
-        adapted=any(experts.lora_ranks),
+        adapted=experts.adapted,
     )
     transposes = {
         "gate_up": variant.gate_up_transposed,
