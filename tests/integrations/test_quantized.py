@@ -38,6 +38,9 @@ def write(folder, format, **changes):
     """The checkpoint goes to folder/quantised, as the hub has them, and its twin to folder/twin."""
     family, sizes, quantization = CHECKPOINTS[format]
     model = build(family, **sizes | changes)
+    for layer in model.model.layers:
+        # Sharp attention amplifies bfloat16's rounding, whoever computes the experts, and would hide their errors.
+        layer.self_attn.q_proj.weight.data /= 8
     for name in "quantised", "twin":
         model.save_pretrained(folder / name)
     stored, twin = {}, load_file(folder / "twin/model.safetensors")
