@@ -303,7 +303,7 @@ class _Gemm:
             "scales": experts.scales(variant, stacks) + (loans.scales() if loans else []),
             "spares": loans.spares() if loans else {},
             "activation": {"alpha": activation.alpha, "limit": activation.limit, "up_offset": activation.up_offset},
-            "rank_slots": rank_slots,
+            "rank_slots": max(rank_slots, 1),  # The pull of an empty window divides by it too.
             "top_k": tokens.top_k,
             "cluster_blocks": self.cluster_blocks,
             "row_box": schedule.box_rows,
