@@ -53,8 +53,9 @@ def test_a_rank_alone(gpu):
 
 
 @runs("backward")
-def test_a_rank_alone_with_no_tokens_gets_gradients_of_zero(gpu):
-    shapes = (0, 128), (0, 2), (2, 128, 128), (2, 128, 64)
+@pytest.mark.parametrize("inner", [64, 2048], ids=["gathered", "pulled"])
+def test_a_rank_alone_with_no_tokens_gets_gradients_of_zero(gpu, inner):
+    shapes = (0, 128), (0, 2), (2, 2 * inner, 128), (2, 128, inner)
     x, weights, *matrices = (torch.ones(shape, dtype=torch.bfloat16, requires_grad=True) for shape in shapes)
     y = torch_ep.mega_moe(x, torch.zeros(0, 2, dtype=torch.int64), weights, *matrices)
     for gradient, matrix in zip(torch.autograd.grad(y.sum(), matrices), matrices, strict=True):
