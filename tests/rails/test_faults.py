@@ -1,12 +1,16 @@
 """An absent rank is named in every domain, though most ranks wait for somebody who is only waiting too."""
 
 import time
+from unittest import mock
 
 import pytest
 
 import torch_ep
+from tests.adapters import _layers as adapters
 from tests.contract._kit import caught, check, forward, make, step, to_cpu, warm_up
 from tests.contract._setups import Setup, gin, host_barrier, over
+from torch_ep.backends._signature import Signature
+from torch_ep.backends.rails._collectives import Collectives
 
 TIMEOUT = 1.0
 FORMS = [
@@ -47,3 +51,26 @@ def test_an_absent_rank_is_named(on, op):
         else:
             assert error is None
     check(on, problem, results)
+
+
+def _out_of_step_on_the_way_home(rank, setup, layer):
+    begin = Collectives.begin
+
+    def differ(link, op, homeward, signature):
+        begin(link, op, homeward, Signature(tag=rank) if homeward else signature)
+
+    leaves = adapters.leaves_of(layer.local(rank, setup.device))
+    with setup.group(layer.problem, on_fault="defer") as group:
+        y = adapters.forward(group, leaves)
+        with mock.patch.object(Collectives, "begin", differ):
+            result = adapters.backward(y, leaves)
+        with pytest.raises(torch_ep.OutOfStepError):
+            group.check()
+    return {name for name, tensor in result.items() if not tensor.isnan().all()}, set(result)
+
+
+@over([Setup("collective", "processes", 2, "cpu", 1)])
+def test_a_fault_in_the_last_exchange_spoils_every_gradient(on):
+    for unspoilt, names in on(_out_of_step_on_the_way_home, adapters.make(on)):
+        assert names >= {"x", *adapters.MATRICES, *adapters.PARTS} - {"up"}
+        assert unspoilt == {"y"}

@@ -71,7 +71,7 @@ class Rails:
         came = self._rail.send("mega_moe backward", ids, weights, [x, grad], call)
         tokens, grads = came.rows
         out = self._inner.mega_moe_backward(grads, tokens, came.ids, came.weights, experts, saved, needs, sums, call)
-        of_experts = out.gate_up, out.down, out.gate_up_bias, out.down_bias
+        of_experts = out._replace(x=None, weights=None)
         if out.x is None:  # No rank of the group needs it.
             self._rail.finish(of_experts)
             return out
