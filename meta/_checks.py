@@ -122,3 +122,9 @@ def handle(op: str, parts: list[Tensor], device: torch.device) -> tuple[int, int
         beside(op, "handle[0]", origins, "[N]", (count,), (torch.int32,), device)
         beside(op, "handle[1]", slots, "[T, K]", (tokens, top_k), (torch.int32,), device)
     return count, tokens, top_k
+
+
+def bytes_needed(tensor: Tensor) -> int:
+    """Of its storage, up to its last element. It has at least one."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (int(tensor.storage_offset()) + last + 1) * tensor.itemsize

@@ -25,7 +25,7 @@ class Activation:
         return 1.0, None, 0.0
 
     def _formula(self, gate: Tensor, up: Tensor) -> Tensor:
-        """For `reference_moe`, which shares no code with the back ends."""
+        """For `reference_moe`, which shares no code with the back ends, and to recognise a model's activation."""
         raise NotImplementedError
 
 

@@ -7,7 +7,17 @@ import pytest
 import torch
 
 import torch_ep
-from tests.contract._kit import PER_EXPERT, assert_same_bits, caught, check, forward, leaves_of, make, step, to_cpu
+from tests.contract._kit import (
+    PER_EXPERT,
+    assert_same_bits,
+    caught,
+    check,
+    float32_gradients,
+    forward,
+    make,
+    step,
+    to_cpu,
+)
 from tests.contract._setups import over, phases, processes, streams
 from tests.emulator import Emulated
 from tests.quantized import _layers as quantized
@@ -140,14 +150,7 @@ def test_frozen_experts(on, frozen):
 
 @over(FOUR)
 def test_float32_gradients_take_the_borrowers_share_unrounded(on):
-    def twice(group, tensors):
-        leaves = leaves_of(tensors)
-        leaves["gate_up"].grad_dtype = leaves["down"].grad_dtype = torch.float32
-        for _ in range(2):
-            forward(group, leaves).backward(tensors["grad"])
-        return {key: leaves[key].grad for key in ("gate_up", "down")}
-
-    for (((balanced, _, rows), (plain, _, plain_rows)),) in on(_on_and_off, [skewed(make(on))], twice):
+    for (((balanced, _, rows), (plain, _, plain_rows)),) in on(_on_and_off, [skewed(make(on))], float32_gradients):
         assert rows != plain_rows
         torch.testing.assert_close(balanced, plain, rtol=1e-4, atol=1e-3)  # far below bfloat16's rounding
 

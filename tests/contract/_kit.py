@@ -104,6 +104,15 @@ def step(group, tensors, frozen=(), layer=forward, **options):
     return backward(layer(group, leaves, **options), leaves)
 
 
+def float32_gradients(group, tensors):
+    """The matrices', summed over two backward passes."""
+    leaves = leaves_of(tensors)
+    leaves["gate_up"].grad_dtype = leaves["down"].grad_dtype = torch.float32
+    for _ in range(2):
+        forward(group, leaves).backward(tensors["grad"])
+    return {key: leaves[key].grad for key in ("gate_up", "down")}
+
+
 def to_cpu(result):
     return {key: value.cpu() for key, value in result.items()}
 

@@ -17,8 +17,8 @@ from tests.contract._kit import (
     assert_same_bits,
     caught,
     check,
+    float32_gradients,
     forward,
-    leaves_of,
     make,
     step,
     to_cpu,
@@ -111,18 +111,10 @@ def test_saved_rows_are_shared_out_whole_and_cover_the_worst_case():
         assert rows < 1600 or all(size >= 16 * len(chunk) for size, chunk in zip(sizes, ranges, strict=True))
 
 
-def _float32_gradients(group, tensors):
-    leaves = leaves_of(tensors)
-    leaves["gate_up"].grad_dtype = leaves["down"].grad_dtype = torch.float32
-    for _ in range(2):
-        forward(group, leaves).backward(tensors["grad"])
-    return {key: leaves[key].grad for key in ("gate_up", "down")}
-
-
 @over(both(2, 1))
 def test_gradients_are_not_rounded_between_chunks(on):
     """No rank has tokens for the last chunk, which must still hand the sums over."""
-    for (got, _, _), (want, _, _) in on(_in_chunks_and_whole, _small(on), _float32_gradients, {"max_tokens": 60}):
+    for (got, _, _), (want, _, _) in on(_in_chunks_and_whole, _small(on), float32_gradients, {"max_tokens": 60}):
         assert want["down"].any()
         torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-3)  # far below bfloat16's rounding
 

@@ -27,7 +27,7 @@ def wrap_schedules(around: Callable[[Call], Any]) -> None:
     from torch.distributed.pipelining.schedules import PipelineScheduleMulti, PipelineScheduleSingle
 
     for schedule in PipelineScheduleSingle, PipelineScheduleMulti:
-        schedule.step = _wrapped(schedule.step, around)  # type: ignore[method-assign]
+        patches.wrap(schedule, "step", functools.partial(_step, around))
     if TORCH < (2, 13):
         patches.wrap(stage, "stage_backward_input", _keeping_the_graph)
 
@@ -42,18 +42,14 @@ def _keeping_the_graph(stock: Callable[..., Any], outputs: Any, *args: Any) -> A
     return gradients, groups
 
 
-def _wrapped(step: Callable[..., Any], around: Callable[[Call], Any]) -> Callable[..., Any]:
-    @functools.wraps(step)
-    def wrapper(schedule: Any, *args: Any, **kwargs: Any) -> Any:
-        stages = schedule._stages if hasattr(schedule, "_stages") else [schedule._stage]
-        actions = (action for row in (getattr(schedule, "pipeline_order", None) or {}).values() for action in row)
-        call = Call(
-            stages=[stage.submod for stage in stages],
-            ranks=set(dist.get_process_group_ranks(stages[0].group or dist.group.WORLD)),
-            training=schedule._has_backward and torch.is_grad_enabled(),
-            splits_backward=any(action and action.computation_type.name == "BACKWARD_WEIGHT" for action in actions),
-            run=lambda: step(schedule, *args, **kwargs),
-        )
-        return around(call)
-
-    return wrapper
+def _step(around: Callable[[Call], Any], step: Callable[..., Any], schedule: Any, *args: Any, **kwargs: Any) -> Any:
+    stages = schedule._stages if hasattr(schedule, "_stages") else [schedule._stage]
+    actions = (action for row in (getattr(schedule, "pipeline_order", None) or {}).values() for action in row)
+    call = Call(
+        stages=[stage.submod for stage in stages],
+        ranks=set(dist.get_process_group_ranks(stages[0].group or dist.group.WORLD)),
+        training=schedule._has_backward and torch.is_grad_enabled(),
+        splits_backward=any(action and action.computation_type.name == "BACKWARD_WEIGHT" for action in actions),
+        run=lambda: step(schedule, *args, **kwargs),
+    )
+    return around(call)

@@ -19,6 +19,7 @@ from torch_ep.backends._contract import Backend, Call, Config, Counters, Kernels
 from torch_ep.backends._faults import Fault
 from torch_ep.backends._signature import Signature
 from torch_ep.backends.collective import Collective
+from torch_ep.meta._checks import bytes_needed
 
 _log = logging.getLogger("torch_ep")
 _serials = itertools.count(1)
@@ -193,8 +194,7 @@ def refuse_freed(op: str, inputs: Iterable[Any]) -> None:
         if isinstance(tensor, list):
             refuse_freed(op, tensor)
         elif isinstance(tensor, Tensor) and tensor.numel():
-            last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-            needed, held = (tensor.storage_offset() + last + 1) * tensor.itemsize, tensor.untyped_storage().nbytes()
+            needed, held = bytes_needed(tensor), tensor.untyped_storage().nbytes()
             if held < needed:
                 raise ValueError(
                     f"{op}: a {tensor.dtype} tensor of shape {list(tensor.shape)} needs {needed} bytes, but its "

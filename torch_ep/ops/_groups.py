@@ -64,7 +64,7 @@ def _groupless(device: torch.device) -> Entry:
         try:
             cuda.prepare(None, device)
             kernels = cuda.alone(device)
-        except Exception as error:  # The compiler, the driver and cuda-core each have classes of their own.
+        except Exception as error:  # The compiler, the driver and their bindings each have classes of their own.
             reason = f"preparing them failed with {type(error).__name__}: {error}"
     entry = Entry("", device)
     entry.serve(None, kernels, collective.alone(), reason)

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 
 from torch_ep._group import ExpertGroup
 from torch_ep.backends._faults import Error
+from torch_ep.backends.cuda.plans.plan import size_class
 
 FIRST_MAX_TOKENS = 128
-_KEPT_BITS = 3  # Sizes are rounded up to this many leading bits: at most a quarter is spare, and growing stays rare.
 
 Count = Callable[[tuple[Any, ...], dict[str, Any]], int]  # from a module's arguments to its tokens
 
@@ -52,5 +52,4 @@ def _make_room(group: ExpertGroup, count: Count, _: nn.Module, args: tuple[Any, 
     with contextlib.suppress(Error):
         tokens = max(group._members.agree(count(args, kwargs), "the model's forward"))
         if tokens > group._config.max_tokens:
-            step = 1 << max(tokens.bit_length() - _KEPT_BITS, 0)
-            group._grow(-(-tokens // step) * step)
+            group._grow(size_class(tokens))  # At most a quarter is spare, and growing stays rare.

@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 from torch.distributed.fsdp import FSDPModule, UnshardHandle
 
+from torch_ep._compat.patches import wrap
 from torch_ep.training._gradients import Settings
 
 _PREFETCH = ("set_modules_to_forward_prefetch", "set_modules_to_backward_prefetch")
@@ -49,14 +50,11 @@ def prefetch_experts_too(units: list[nn.Module], hosted: dict[nn.Module, list[nn
 
 
 def _also(unit: Any, name: str, second: Callable[..., Any]) -> None:
-    first = getattr(unit, name)
-
-    @functools.wraps(first)
-    def both(*args: Any, **kwargs: Any) -> Any:
+    def both(first: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         result, other = first(*args, **kwargs), second(*args, **kwargs)
         return _Both(result, other) if isinstance(result, UnshardHandle) else result
 
-    setattr(unit, name, both)
+    wrap(unit, name, both)
 
 
 class _Both(UnshardHandle):

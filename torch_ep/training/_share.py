@@ -45,7 +45,6 @@ class Share:
     ) -> None:
         self.group = group
         self.dtype = dtype
-        self.layer = layer
         self.tag = layer_tag(layer) if layer else 0
         self.slices = slices
         self._ranks = 1 if group is None else group.world_size

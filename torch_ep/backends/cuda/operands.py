@@ -10,6 +10,7 @@ from torch import Tensor
 from torch_ep.backends._contract import Experts
 from torch_ep.backends.cuda.config import Variant
 from torch_ep.backends.cuda.plans.experts import Adapter, Factor, Layer, stack
+from torch_ep.meta._checks import bytes_needed
 
 _TENSORS = ("gate_up", "up", "down", "gate_up_bias", "down_bias", "gate_up_scales", "up_scales", "down_scales")
 _tensors_of = operator.attrgetter(*_TENSORS)
@@ -21,15 +22,11 @@ _MATRIX_BITS = {torch.float8_e4m3fn: 8, torch.uint8: 4}
 def stored(name: str, tensor: Tensor) -> Tensor:
     """The tensor, if it still has its memory. Any kernel that read it otherwise would lose the CUDA context."""
     size = tensor.untyped_storage().nbytes()
-    if size < tensor.nbytes:  # An expanded tensor needs less.
-        last = tensor.storage_offset() + sum(
-            (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
+    if size < tensor.nbytes and size < (needed := bytes_needed(tensor)):  # An expanded tensor needs less.
+        raise ValueError(
+            f"{name} needs {needed} bytes, but its storage holds {size}: it was freed, as FSDP frees a parameter "
+            "outside its module's forward and backward; call the module, or unshard it first"
         )
-        if size < (needed := (last + 1) * tensor.itemsize):
-            raise ValueError(
-                f"{name} needs {needed} bytes, but its storage holds {size}: it was freed, as FSDP frees a parameter "
-                "outside its module's forward and backward; call the module, or unshard it first"
-            )
     return tensor
 
 

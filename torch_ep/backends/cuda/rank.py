@@ -129,8 +129,8 @@ def _read(record: ctypes.Structure, ranks: list[int]) -> Fault:
             "their experts differ in layout, biases, activation or adapters, so they cannot borrow each other's; "
             "make them alike, or make the group with spare_experts=0"
         )
-    elif kind == "out_of_step" and op == other_op and _dtype(own) != _dtype(theirs):
-        detail = f"{_dtype(theirs)} rows against {_dtype(own)} rows"
+    elif kind == "out_of_step" and op == other_op and op_dtype(own) != op_dtype(theirs):
+        detail = f"{op_dtype(theirs)} rows against {op_dtype(own)} rows"
     elif kind in ("timeout", "out_of_step"):
         detail = f"tag {record.value}, round {record.round}; its flag held round {record.seen & _ROUND_MASK}"
         if kind == "out_of_step" and op_name(theirs) == "count" != op_name(own):
@@ -154,5 +154,5 @@ def _called(op: int) -> str:
     return "dispatch" if op_name(op) == "count" else op_name(op)
 
 
-def _dtype(op: int) -> torch.dtype:
+def op_dtype(op: int) -> torch.dtype:
     return DTYPES[op // C.kDtypeStep % len(DTYPES)]

@@ -9,8 +9,7 @@ import torch
 from torch_ep.backends._faults import Fault
 from torch_ep.backends._signature import Signature
 from torch_ep.backends.collective import Faulted
-from torch_ep.backends.cuda.plans.builder import DTYPES
-from torch_ep.backends.cuda.rank import Rank, op_name
+from torch_ep.backends.cuda.rank import Rank, op_dtype, op_name
 from torch_ep.backends.cuda.runtime import Source, kernel
 from torch_ep.backends.cuda.runtime.structs import C
 from torch_ep.backends.rails._collectives import Collectives, Move
@@ -75,7 +74,7 @@ class HostLink:
     def _agree(self, op: int, p: Any) -> None:
         topology = self._rank.topology
         signature = Signature.decode(p.signature.tag, p.signature.code)
-        self._collectives.begin(op_name(op), False, signature._replace(dtype=DTYPES[op // C.kDtypeStep % len(DTYPES)]))
+        self._collectives.begin(op_name(op), False, signature._replace(dtype=op_dtype(op)))
         self._heed_device()
         headers = self._rank.view("headers", torch.int32, topology.chunks, 2, p.domains, _HEADER_BYTES // 4).cpu()
         sent = headers[:, 1, :, C.Header.tokens.offset // 4]

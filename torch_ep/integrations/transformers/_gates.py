@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from torch_ep._activations import Activation, GeGLU, ReLU2, SwiGLU
 
@@ -36,20 +35,12 @@ def identify(
         return torch.allclose(seen.double(), expected, rtol=1e-5, atol=1e-9)  # Some compute in float32.
 
     if not gated:
-        return (ReLU2(), False) if equals(probe.relu().square()) else None
+        return (ReLU2(), False) if equals(ReLU2()._formula(probe, probe)) else None
     positive = sorted({float(number) for number in numbers if 0 < number < math.inf})
     settings = itertools.product([None, *positive], [1.0, *positive], [0.0, 1.0])
     candidates: list[SwiGLU | GeGLU] = [GeGLU(), *(SwiGLU(alpha, limit, offset) for limit, alpha, offset in settings)]
     for activation, interleaved in itertools.product(candidates, (False, True)):
         g, u = (probe[:, 0::2], probe[:, 1::2]) if interleaved else probe.chunk(2, dim=1)
-        if equals(_evaluate(activation, g, u)):
+        if equals(activation._formula(g, u)):
             return activation, interleaved
     return None
-
-
-def _evaluate(activation: SwiGLU | GeGLU, gate: Tensor, up: Tensor) -> Tensor:
-    if isinstance(activation, GeGLU):
-        return functional.gelu(gate, approximate="tanh") * up
-    if activation.limit is not None:
-        gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
-    return gate * torch.sigmoid(activation.alpha * gate) * (up + activation.up_offset)

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from torch_ep.meta._checks import FLOATS
 from torch_ep.training._kinds import Sizes
 
 NAME = "torch_ep"
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _BYTES = (torch.float8_e4m3fn, torch.int8, torch.uint8)
 # What follows a matrix's name in the names of its data and its scales: in FP8 checkpoints, and in gpt-oss's MXFP4.
 _QUANTISED_SUFFIXES = (("", "_scale_inv"), ("_blocks", "_scales"))
@@ -74,7 +74,7 @@ def _check_tensors(module: Any, name: str) -> None:
     if (
         set(own) != set(expected)
         or down is None
-        or down.dtype not in (_BYTES if quantised_suffixes(module) else _FLOATS)
+        or down.dtype not in (_BYTES if quantised_suffixes(module) else FLOATS)
     ):
         seen = ", ".join(f"{key} ({tensor.dtype})" for key, tensor in own.items())
         raise ValueError(
