@@ -63,12 +63,12 @@ struct Backward {
 
   // Lane i waits for phase i of the same window, if it makes an input. Without pulls, the lanes of the last two phases
   // wait for the ring slot instead. Every window has such tasks, so that covers the slot's earlier users too.
+  // Lane 31 waits for the products that used this window's carry before it.
   EP_INLINE Goal goal(const Place& place, const Window& window, int lane) const {
     const bool for_slot = T::kGathers && lane >= kTokenGrad && lane < kPhases;
     const int own = lane < min(place.phase, int(kTokenGrad)) ? place.window : -1;
-    const Goal input = finished<T>(p.pass, min(lane, kPhases - 1), for_slot ? place.window - p.pass.ring_windows : own);
-    const Goal carry = Products<T>{context, p}.carry_goal(window);
-    return lane == 31 && place.phase == kProducts ? carry : input;
+    const int input = for_slot ? place.window - p.pass.ring_windows : own;
+    return finished<T>(p.pass, min(lane, kPhases - 1), lane == 31 && place.phase == kProducts ? window.follows : input);
   }
 
   EP_INLINE void describe(Task& task, const Window& window, int index) const {
@@ -151,11 +151,11 @@ struct Backward {
     Narrowing<T>(p.pass, task, warpgroup, p.pass.terms[name], number < before ? number : number - before).run(rows);
   }
 
-  // The last two phases only free a ring slot.
+  // The last two phases only free a ring slot, unless they have used a carry.
   EP_INLINE void signal(const Task& task) const {
     int* done = counter(p.pass, task.phase, task.window);
-    if (task.phase == kProducts) Products<T>{context, p}.signal_carry(task);
-    task.phase < kTokenGrad ? count_release(done) : count_relaxed(done);
+    const bool carried = task.phase == kProducts && ~task.flags & (kOpens | kCloses);
+    task.phase < kTokenGrad || carried ? count_release(done) : count_relaxed(done);
   }
 
  private:

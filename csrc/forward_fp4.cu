@@ -17,16 +17,9 @@ struct Fp4Forward : ForwardRows<T> {
     const RowSource source = own.source(pass.tokens);
     char* target = reinterpret_cast<char*>(pass.token_ring + i64(ring_row) * kHidden);
     mover.gather(source, target, rows, kHidden * 2, [](u32 staging, int bytes) {
-      Vector* pieces = static_cast<Vector*>(__cvta_shared_to_generic(staging));
-#pragma unroll 1
-      for (int done = 0; done < bytes / 16; done += 32) {
-        const u32 i = done + lane_id();
-        const Vector piece = i < bytes / 16 ? pieces[i] : Vector{};
-        __syncwarp();
-        if (i < bytes / 16) store_for_fp4(pieces + i / 4 * 4, i % 4, piece);
-      }
-      fence_shared_proxy();
-      __syncwarp();
+      reorder_staged(staging, bytes, [](Vector* pieces, u32 i, const Vector& piece) {
+        store_for_fp4(pieces + i / 4 * 4, i % 4, piece);
+      });
     });
   }
 
@@ -46,7 +39,7 @@ struct Fp4Forward : ForwardRows<T> {
     auto term = widening<T>(p.pass, task, warpgroup, [&] { return term_of(task.phase); });
     Accumulators<T> acc;
     acc.pin_all();
-    by_width<T, 16, 16>(task, [&](auto width, Stage<T> stage, int stages) {
+    by_width<T, 16, 16, 8>(task, [&](auto width, Stage<T> stage, int stages) {
       fp4_loop<width.kValue>(multiplier, matrix, acc, stage, stages);
     });
     acc.pin_all();

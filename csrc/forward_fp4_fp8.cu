@@ -24,18 +24,10 @@ struct Fp4Fp8Forward : Fp8Rings<T> {
   // Rows are put in the main loop's order as they pass through shared memory.
   EP_INLINE void pull(RowMover& mover, const Window&, const PulledRow& own, int ring_row, int rows) const {
     pull_tokens(mover, own, ring_row, rows, [](u32 staging, int bytes) {
-      Vector* pieces = static_cast<Vector*>(__cvta_shared_to_generic(staging));
-#pragma unroll 1
-      for (int done = 0; done < bytes / 16; done += 32) {
-        const u32 i = done + lane_id();
-        const Vector piece = i < bytes / 16 ? pieces[i] : Vector{};
-        __syncwarp();
-        if (i >= bytes / 16) continue;
+      reorder_staged(staging, bytes, [](Vector* pieces, u32 i, const Vector& piece) {
 #pragma unroll
         for (int j = 0; j < 4; ++j) reinterpret_cast<u32*>(pieces)[word_place(4 * i) + word_place(j)] = piece.word[j];
-      }
-      fence_shared_proxy();
-      __syncwarp();
+      });
     });
   }
 

@@ -26,10 +26,10 @@ EP_INLINE void add_piece(const Product& product, i64 place, float (&values)[8]) 
 // The same into a tile of a carry. A thread there has features 8 and 64 apart, of two lines in every eight.
 EP_INLINE void add_to_carry(float* tile, int n, int m, const float (&values)[8]) {
   const int line = n % kTileRows, feature = m % kTileFeatures;
-  const int accumulator = feature / kBox * (kTileRows / 2) + line / 8 * 4 + feature / 8 % 2 * 2 + line % 2;
-  float* first = tile + accumulator * 128 + feature % kBox / 16 * 32 + line % 8 / 2;
+  const int thread = feature % kBox / 16 * 32 + line % 8 / 2;
+  float* first = tile + ((line / 8 * 2 + feature / kBox) * 128 + thread) * 4 + feature / 8 % 2 * 2 + line % 2;
 #pragma unroll
-  for (int i = 0; i < 8; ++i) add_to(first + 4 * i, values[i]);
+  for (int i = 0; i < 8; ++i) add_to(first + 16 * i, values[i]);
 }
 
 // Four threads share a patch, and each takes two of its lines. `first` is the expert's first loan.

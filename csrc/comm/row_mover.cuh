@@ -85,6 +85,26 @@ class RowMover {
   u32 parity_ = 0;
 };
 
+// A `change` for `gather`. `put(pieces, i, piece)` stores the i-th staged piece anew, within its own 512 bytes.
+template <class Put>
+EP_INLINE void reorder_staged(u32 staging, int bytes, Put put) {
+  constexpr int kBatch = 2;  // as many as a pull warp has the registers for
+  Vector* pieces = static_cast<Vector*>(__cvta_shared_to_generic(staging));
+#pragma unroll 1
+  for (u32 first = lane_id(); first - lane_id() < bytes / 16; first += 32 * kBatch) {
+    Vector batch[kBatch];
+#pragma unroll
+    for (int j = 0; j < kBatch; ++j) batch[j] = first + 32 * j < bytes / 16 ? pieces[first + 32 * j] : Vector{};
+    __syncwarp();
+#pragma unroll
+    for (int j = 0; j < kBatch; ++j) {
+      if (first + 32 * j < bytes / 16) put(pieces, first + 32 * j, batch[j]);
+    }
+  }
+  fence_shared_proxy();
+  __syncwarp();
+}
+
 // For the kernels that only copy.
 EP_INLINE RowMover make_row_mover(const Context& context) {
   extern __shared__ __align__(128) char staging[];

@@ -30,7 +30,7 @@ EP_INLINE i64 thin_place(const Product& product, int expert, int n, int m) {
 }
 
 // The tile of a carry that has line n and feature m of a gradient. The expert's carry begins at tile `first`.
-// Float i * 128 + t of a tile is accumulator i of thread t.
+// A tile is [8 lines][half][thread][4], where a thread's four are as it has them in `Accumulators`.
 EP_INLINE float* carry_tile(float* carries, int first, const Product& product, int n, int m) {
   const int tile = product.first_tile + n / kTileRows * EP_CEIL_DIV(product.m, kTileFeatures) + m / kTileFeatures;
   return carries + i64(first + tile) * kTileFeatures * kTileRows;

@@ -31,7 +31,6 @@ class Loader {
 #pragma unroll 1
     for (int i = 0; i < task.stages; ++i) {
       mbarrier_wait(context_, stage_.empty(), stage_.parity ^ 1);
-      more(stage_, i);
       if (elect()) {
         mbarrier_expect(stage_.full(), bytes);
         // Tensor maps count in 16-bit words, whatever those hold.
@@ -53,6 +52,8 @@ class Loader {
         }
         *const_cast<volatile int*>(&control<T>().issued) = issued_ + 1;
       }
+      __syncwarp();
+      more(stage_, i);
       ++issued_;
       stage_.advance();
     }

@@ -36,6 +36,10 @@ struct Accumulators {
     for (int i = 0; i < 2 * kEach; ++i) visit(sum[i / kEach][i % kEach], i);
   }
 
+  // Those of the j-th eight rows, as `mma` takes them.
+  using Four = float[4];
+  EP_INLINE Four& four(int half, int j) { return *reinterpret_cast<Four*>(&sum[half][4 * j]); }
+
   EP_INLINE void add(const PerFeature& terms) {
     each([&](float& sum, int i) { sum += terms.value[i / kEach][i / 2 % 2]; });
   }
@@ -50,22 +54,23 @@ struct Width {
   static constexpr int kValue = kWidth;
 };
 
-// Widths are `kGrain` apart or, up to 128 rows, `kNarrowGrain`.
-template <int kGrain, int kNarrowGrain, int kWidth, class Loop>
+// Widths are `kGrain` apart or, up to 128 rows, `kNarrowGrain` or, up to 32, `kFewGrain`.
+template <int kGrain, int kNarrowGrain, int kFewGrain, int kWidth, class Loop>
 EP_INLINE void at_width(int width, Loop loop) {
-  constexpr int kNarrower = kWidth - (kWidth <= 128 ? kNarrowGrain : kGrain);
+  constexpr int kNarrower = kWidth - (kWidth <= 32 ? kFewGrain : kWidth <= 128 ? kNarrowGrain : kGrain);
   if constexpr (kNarrower > 0) {
-    if (width <= kNarrower) return at_width<kGrain, kNarrowGrain, kNarrower>(width, loop);
+    if (width <= kNarrower) return at_width<kGrain, kNarrowGrain, kFewGrain, kNarrower>(width, loop);
   }
   loop(Width<kWidth>{});
 }
 
 // N is part of the instruction, so each width has a loop of its own: `loop(width, first stage, stages)`.
-template <class T, int kGrain, int kNarrowGrain, class Loop>
+template <class T, int kGrain, int kNarrowGrain, int kFewGrain = kNarrowGrain, class Loop>
 EP_INLINE void by_width(const Task& task, Loop loop) {
   const int stages = uniform(task.stages);
   const Stage<T> stage = first_stage<T>(task);
-  at_width<kGrain, kNarrowGrain, T::kRows>(uniform(task.width), [&](auto width) { loop(width, stage, stages); });
+  const int needed = uniform(kFewGrain < 16 ? task.rows : task.width);
+  at_width<kGrain, kNarrowGrain, kFewGrain, T::kRows>(needed, [&](auto width) { loop(width, stage, stages); });
 }
 
 template <class T>
@@ -109,6 +114,14 @@ class Multiplier {
   EP_INLINE void release(u32 empty) const {
     if (empty && warpgroup_.lane() < pass_.cluster_blocks)
       mbarrier_arrive_in_cluster(in_block(empty, warpgroup_.lane()));
+  }
+
+  // The same, after loads from the stage whose values have not been used yet. An arrival can overtake those, and the
+  // copy engine would then overwrite what they read.
+  EP_INLINE void release_after_loads(u32 empty) const {
+    fence_shared_proxy();
+    __syncwarp();
+    release(empty);
   }
 
  private:

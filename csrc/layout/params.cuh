@@ -105,7 +105,7 @@ struct alignas(16) Window {
   int rows;
   int first_tile;
   int tile_rows;
-  int carry;  // how many earlier windows have a carry, or -1 if this one has none
+  int follows;  // the last earlier window that uses the same carry, or -1
   int flags;
   int unused;
 };
@@ -125,7 +125,6 @@ struct Summary {
   int any_dx;       // some rank needs the gradient of x
   int tickets[3];   // for GEMM tasks, opening pulls and later pulls
   int copies;       // of tokens, that pulls have asked room for
-  int carried;      // finished tasks of windows with a carry
 };
 
 // Balancing. A *lender* copies an expert onto one of its *shelves*, and a *borrower* fetches it into one of its
@@ -248,6 +247,14 @@ struct PlanParams {
   int carries_in;     // this rank's own experts go on from the sums that an earlier chunk of the call has carried
   int carries_out;    // and leave theirs for a later one
   int saved_rows;
+};
+
+constexpr int kFewSlots = 1023;  // the most that `plan_few` takes
+
+struct PlanFewParams {
+  Ids ids;
+  int* slots;  // as in `SortParams`
+  PlanParams plan;
 };
 
 struct RowsParams {

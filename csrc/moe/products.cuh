@@ -47,13 +47,19 @@ struct Products {
     Accumulators<T> acc;
     multiplier.template multiply<kTransposedBoth>(acc, task, [&] { return operands(task); }, number);
     if (!inside(task)) return;
-    float* carried = carry(task) + warpgroup.thread;
     if (!(task.flags & kCloses)) {
-      if (task.flags & kOpens) return acc.each([&](float& sum, int i) { carried[i * kWarpgroupThreads] = sum; });
-      return acc.each([&](float& sum, int i) { add_to(carried + i * kWarpgroupThreads, sum); });
+      if (task.flags & kOpens) {
+        return each_carried(acc, task, warpgroup,
+                            [](float* carried, float* sums) { store_streaming(carried, as_vector(sums)); });
+      }
+      return each_carried(acc, task, warpgroup, [](float* carried, float* sums) { add_four_to(carried, sums); });
     }
     if (!(task.flags & kOpens)) {
-      acc.each([&](float& sum, int i) { sum += load_float_shared_by_sms(carried + i * kWarpgroupThreads); });
+      each_carried(acc, task, warpgroup, [](float* carried, float* sums) {
+        const Vector earlier = load_shared_by_sms(carried);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) sums[i] += __uint_as_float(earlier.word[i]);
+      });
     }
     const Product& product = of(task);
     if (is_borrowed<T>(p.pass, task.expert)) return send_to_lender(acc, task, warpgroup);
@@ -64,15 +70,6 @@ struct Products {
     Output<T>(warpgroup, acc).write(min(kTileRows, product.n - task.n), stride - m, [&](int row) {
       return out + row * stride;
     });
-  }
-
-  // One buffer may serve several experts' carries, so windows that have one take turns.
-  EP_INLINE Goal carry_goal(const Window& window) const {
-    return {&p.pass.summary->carried, window.carry * p.product_tasks * p.pass.cluster_blocks};
-  }
-
-  EP_INLINE void signal_carry(const Task& task) const {
-    if (~task.flags & (kOpens | kCloses)) count_release(&p.pass.summary->carried);
   }
 
  private:
@@ -92,8 +89,7 @@ struct Products {
         const float* sums = &acc.sum[half][4 * j];
         const int further = half * kBox / kPatchFeatures;
         if (first + further >= across) continue;
-        store_streaming(patch + further * kPatchFloats, {{__float_as_uint(sums[0]), __float_as_uint(sums[1]),
-                                                          __float_as_uint(sums[2]), __float_as_uint(sums[3])}});
+        store_streaming(patch + further * kPatchFloats, as_vector(sums));
       }
     }
   }
@@ -138,6 +134,22 @@ struct Products {
   EP_INLINE float* carry(const Task& task) const {
     const int first = min(task.expert, p.own_carries) * p.carry_tiles;
     return carry_tile(p.carries, first, of(task), task.n, task.m * kTileFeatures);
+  }
+
+  static EP_INLINE Vector as_vector(const float* sums) {
+    return {{__float_as_uint(sums[0]), __float_as_uint(sums[1]), __float_as_uint(sums[2]), __float_as_uint(sums[3])}};
+  }
+
+  // Calls `use(carried, sums)` on every four of this thread's sums.
+  template <class Use>
+  EP_INLINE void each_carried(Accumulators<T>& acc, const Task& task, Warpgroup warpgroup, Use use) const {
+    float* first = carry(task) + 4 * warpgroup.thread;
+    acc.pin_all();  // or ptxas copies some of them aside, and spills
+#pragma unroll
+    for (int j = 0; j < kTileRows / 8; ++j) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) use(first + (2 * j + half) * 4 * kWarpgroupThreads, &acc.sum[half][4 * j]);
+    }
   }
 
   // Before the main loop, so that the epilogue does not wait on device memory.

@@ -1,7 +1,7 @@
 // Shared-memory barriers, clusters and the bulk copy engine. A `u32` address is one in shared memory.
 #pragma once
 
-#include "layout/types.cuh"
+#include "ptx/memory.cuh"
 
 namespace ep {
 
@@ -119,9 +119,10 @@ EP_INLINE void bulk_store(void* target, u32 source, int bytes) {
                : "memory");
 }
 
-// Copies the first `bytes` of a word, from 0 to 4, and zeroes the rest.
+// Copies the first `bytes` of a word, from 0 to 4, and zeroes the rest. A miss in L2 brings its neighbours too.
 EP_INLINE void copy_word(u32 target, const void* source, int bytes) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(target), "l"(source), "r"(bytes) : "memory");
+  asm volatile("cp.async.ca.shared.global.L2::256B [%0], [%1], 4, %2;" ::"r"(target), "l"(source), "r"(bytes)
+               : "memory");
 }
 
 // Copies 16 bytes, or writes zeros.
@@ -142,9 +143,6 @@ EP_INLINE void bulk_wait_read() { asm volatile("cp.async.bulk.wait_group.read 0;
 
 // This thread's bulk stores are written.
 EP_INLINE void bulk_wait() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
-
-// What L2 does with a line that it has loaded: the values that `createpolicy` gives.
-enum Eviction : u64 { kEvictNormally = 0x1000000000000000, kEvictFirst = 0x12f0000000000000 };
 
 // Elements outside the tensor arrive as zeros.
 EP_INLINE void tensor_load(u32 target, const TensorMap& map, int x, int y, int z, u32 barrier, Eviction eviction) {

@@ -9,6 +9,9 @@ struct alignas(16) Vector {
   u32 word[4];
 };
 
+// What L2 does with a line that it has loaded: the values that `createpolicy` gives.
+enum Eviction : u64 { kEvictNormally = 0x1000000000000000, kEvictFirst = 0x12f0000000000000 };
+
 EP_INLINE u32 load_acquire_system(const u32* address) {
   u32 value;
   asm volatile("ld.acquire.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
@@ -50,6 +53,12 @@ EP_INLINE void count_relaxed(int* counter) {
 // Nothing comes back, so it does not wait for the old value.
 EP_INLINE void add_to(float* sum, float value) {
   asm volatile("red.relaxed.gpu.global.add.f32 [%0], %1;" ::"l"(sum), "f"(value));
+}
+
+// The sums are first out of L2.
+EP_INLINE void add_four_to(float* sums, const float* values) {
+  asm volatile("red.relaxed.gpu.global.add.L2::cache_hint.v4.f32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(sums),
+               "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]), "l"(u64(kEvictFirst)));
 }
 
 // Past L1, which is not coherent: for data that another SM wrote during this kernel.

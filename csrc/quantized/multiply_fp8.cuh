@@ -23,9 +23,50 @@ struct Fp8Choices : Defaults {
   static EP_INLINE int scale_place(int row) { return row; }
 };
 
+// Rows that one warp has leave the second warpgroup idle, so then each multiplies one part of the matrix. The second
+// hands its sums over through the shared memory that its epilogue, with no rows, does not need.
+template <int kSplit, class T>
+EP_INLINE void fp8_loop_by_parts(const Multiplier<T>& multiplier, const Task& task, Warpgroup warpgroup,
+                                 Accumulators<T>& acc) {
+  constexpr int kEach = Accumulators<T>::kEach;
+  static_assert(32 * kEach * sizeof(float) <= Shared<T>::kTransposeBytes);
+  const int part = uniform(warpgroup.index), row = warpgroup.lane() / 4;
+  Stage<T> stage = first_stage<T>(task);
+  float products[kEach] = {};
+#pragma unroll 1
+  for (int left = uniform(task.stages); left > 0; --left, stage.advance()) {
+    const u32 operands = multiplier.await(stage);
+    wgmma_fence();
+    wgmma_fp8(products, operands + 2 * T::kPartBytes / 16, operands + part * T::kPartBytes / 16);
+    wgmma_commit();
+    float scales[2][2];  // before the split and after it, for each row
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      scales[i / 2][i % 2] = stage.extras().matrix[part + part * (i / 2)] * stage.extras().rows[row + i % 2 * 8];
+    wgmma_wait<0>();
+    multiplier.release_after_loads(stage.empty());
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      pin(products[i]);
+      acc.sum[0][i] = fmaf(products[i], scales[i / 4 * 8 >= kSplit][i / 2 % 2], acc.sum[0][i]);
+    }
+  }
+  float* handed = reinterpret_cast<float*>(shared<T>().transposed[1]) + warpgroup.lane();
+  if (part == 1 && warpgroup.warp() == 0) {
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) handed[32 * i] = acc.sum[0][i];
+  }
+  Warpgroup::sync_both();
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) acc.sum[1][i] = handed[32 * i];
+  Warpgroup::sync_both();
+}
+
 // `kSplit` lines into the second part, the matrix may pass into the next block of scales.
 template <int kSplit, class T>
 EP_INLINE void fp8_loop(const Multiplier<T>& multiplier, const Task& task, Warpgroup warpgroup, Accumulators<T>& acc) {
+  // Adapters wait in that shared memory.
+  if (!T::kAdapted && uniform(task.rows) <= 16) return fp8_loop_by_parts<kSplit>(multiplier, task, warpgroup, acc);
   Stage<T> stage = first_stage<T>(task);
   int left = uniform(task.stages);
   if (uniform(task.rows) <= warpgroup.index * kBox) {

@@ -98,6 +98,9 @@ template <class T, class Program>
 EP_INLINE void schedule_tasks(const Context& context, const Program& program) {
   const Pass& pass = program.pass();
   Steps<T, Program::kPhases, Program::kPushingPhase> steps(pass, context.ranks > 1);
+  // Left to a race, a few tasks would all go to the SMs nearest the counter, which share their path to L2.
+  if (pass.read_once && blockIdx.x / 2 >= tickets_before<T>(pass, 1 + T::kAdapted, control<T>().windows))
+    __nanosleep(700);
   int number = 0;
   for (u32 stages = 0;; ++number) {
     spin_until(context, [&] {
@@ -184,8 +187,9 @@ EP_INLINE void compute_tasks(const Context& context, const Program& program, War
   }
 }
 
+// False if the group has faulted.
 template <class T, class Program>
-EP_INLINE void set_up(const Program& program) {
+EP_INLINE bool set_up(const Context& context, const Program& program) {
   SharedControl<T>& c = control<T>();
   const int i = threadIdx.x, warps = kWarpgroupThreads / 32;
   if (i < T::kStages) {
@@ -198,16 +202,18 @@ EP_INLINE void set_up(const Program& program) {
   if (i < kSideTasks<T>) {  // In each block both warpgroups leave a side task, and the loader leaves each copy of it.
     mbarrier_init(shared_address(&c.side_done[i]), (2 + 2 / T::kWarpgroupsPerTask) * program.pass().cluster_blocks);
   }
-  if (i < Program::kPhases) phase_of<T>(i) = program.phase(i);
-  if (i == 0) c.issued = c.side_tasks = 0, c.windows = program.pass().summary->windows;
+  if (i == 0) c.issued = c.side_tasks = 0;
   fence_mbarrier_init();
-  __syncthreads();
+  // Three warps read at once, the first of them in `enter`.
+  await_previous_kernel();
+  if (i / 32 == 1 && lane_id() < Program::kPhases) phase_of<T>(lane_id()) = program.phase(lane_id());
+  if (i == 64) c.windows = program.pass().summary->windows;
+  return enter(context);
 }
 
 template <class T, class Program>
 EP_INLINE void run_program(const Context& context, const Program& program, const Maps& maps) {
-  if (!enter(context)) return;
-  set_up<T>(program);
+  if (!set_up<T>(context, program)) return;
   const Pass& pass = program.pass();
   const int warp = warp_id(), windows = control<T>().windows;
   const int own_windows = T::kBorrows ? pass.summary->own_windows : windows;
@@ -231,6 +237,7 @@ EP_INLINE void run_program(const Context& context, const Program& program, const
     shrink_registers<40>();
     if (warp == 0) {
       load_tasks<T>(context, program, maps);
+      let_next_kernel_launch();  // This block has only a few stages to go.
     } else if (warp == 1) {
       if (block_in_cluster() == 0) schedule_tasks<T>(context, program);
     } else if constexpr (T::kGathers) {

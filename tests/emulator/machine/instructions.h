@@ -112,6 +112,13 @@ inline void st_global_s32(u64 address, u32 a) { *aligned<u32>(address) = a; }
 inline void st_global_v4_u32(u64 address, u32 a, u32 b, u32 c, u32 d) { *aligned<uint4>(address) = {a, b, c, d}; }
 inline void red_global_add_s32(u64 address, u32 a) { atomicAdd(aligned<u32>(address), a); }
 inline void red_global_add_f32(u64 address, float a) { atomicAdd(aligned<float>(address), a); }
+inline void red_global_add_v4_f32(u64 address, float a, float b, float c, float d, u64) {
+  struct alignas(16) Four {
+    float value[4];
+  };
+  float* sums = aligned<Four>(address)->value;
+  sums[0] += a, sums[1] += b, sums[2] += c, sums[3] += d;
+}
 
 // Barriers and clusters.
 inline void elect(bool& elected, u32 mask) { elected = __ffs(ballot(mask, true)) - 1 == threadIdx.x % 32; }

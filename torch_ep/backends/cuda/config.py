@@ -9,6 +9,7 @@ from torch_ep.backends.cuda.runtime.structs import C
 from torch_ep.meta._activations import KINDS
 
 _NARROW = 512  # intermediate features, below which moving rows costs more than multiplying them
+_NARROW_LINKED = 1024  # the same, for rows that cross NVLink
 
 # The file of each kernel that depends on the dtype alone.
 SMALL_KERNELS = {
@@ -19,6 +20,7 @@ SMALL_KERNELS = {
     "histogram": "sort.cu",
     "sort": "sort.cu",
     "plan": "plan.cu",
+    "plan_few": "plan_few.cu",
     "invert": "dispatch.cu",
     "dispatch": "dispatch.cu",
     "combine": "combine.cu",
@@ -46,6 +48,7 @@ class Variant(NamedTuple):
     gate_up_transposed: bool = False
     down_transposed: bool = False
     gathers: bool = False  # the source of the rows: this rank's memory, read in place, and not a ring of pulled rows
+    linked: bool = False  # its rows come from peers too
     borrows: bool = False  # it can compute experts of other ranks too
     adapted: bool = False  # it takes adapters, of any r
 
@@ -96,7 +99,8 @@ class Variant(NamedTuple):
         """Cooperative stages are larger. Narrow experts get through rows so fast that the pull needs the room more."""
         if self.fp8_rows and self.matrix_bits == 4:
             return 5  # Both operands are narrow.
-        return 4 if self.cooperative or (self.intermediate < _NARROW and not self.gathers) else 5
+        narrow = self.intermediate < (_NARROW_LINKED if self.linked else _NARROW)
+        return 4 if self.cooperative or (narrow and not self.gathers) else 5
 
     def source(self) -> Source:
         return Source.of(

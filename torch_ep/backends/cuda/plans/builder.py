@@ -16,11 +16,12 @@ OPS_TAG = C.kTags - 1
 WORKSPACE = named("workspace")
 SIGNATURE = {"tag": named("tag"), "code": named("code")}
 
-# These wait for the kernel before, so their launch may overlap it. (`publish`, `quantize` and `pack_adapters` wait
-# last, so they must not follow one of them whose results they need.)
+# These wait for the kernel before, so their launch may overlap it. (`publish`, `quantize`, `pack_adapters` and
+# `plan_few` wait last, so they must not follow one of them whose results they need.)
 _CHAINED = {"histogram", "sort", "publish", "quantize", "barrier", "plan", "finish", "dispatch"}
 _CHAINED |= {"forward", "forward_fp8", "forward_fp4", "backward", "balance", "lend", "await_lenders", "repay"}
-_CHAINED |= {"pack_adapters", "forward_fp4_fp8"}
+_CHAINED |= {"pack_adapters", "plan_few", "forward_fp4_fp8"}
+_WITHOUT_STATUS = {"quantize", "pack_adapters"}  # In a call with no group, these never look at it.
 _COPY_STAGING = 8192  # bytes for each warp of a kernel that only copies, if the GPU has that much
 _STATIC_SHARED = 1024  # bytes: more than any small kernel declares
 
@@ -85,7 +86,7 @@ class Builder:
             "ranks": self.topology.ranks,
             "first_rank": named("first_rank"),
             "op": self._op + later,
-            "fresh": not self.topology.has_group and not self._launches,
+            "fresh": not self.topology.has_group and all(each.kernel in _WITHOUT_STATUS for each in self._launches),
         }
         # Nothing is launched early behind a barrier: it would hold SMs for as long as a peer is late.
         # `await_lenders` lets the next kernel launch only when it has nobody to wait for.

@@ -41,17 +41,19 @@ def forward(way: Direct, shapes: Shapes, saves: bool) -> None:
     if saves:
         builder.compile_too.append(_variant(builder, shapes, backward=True).source())
 
-    order = steps.sort(builder, tokens._replace(weights={}), layer.experts)
+    work = _workload(builder, variant, layer, tokens)
+    schedule = forward_schedule(work)
+    few = not saves and steps.has_few_slots(builder, tokens, layer.experts, schedule.window_rows)
+    slots = builder.buffer("slot_keys", tokens.slots * 4)
+    order = None if few else steps.sort(builder, tokens._replace(weights={}), layer.experts, slots)
     if fp8 and not builder.topology.has_rail:
         tokens = tokens._replace(rows=(steps.quantize(builder, tokens, "tokens"),))
     steps.publish_beside_sort(builder, tokens, layer.experts)
     layer, adapters = _pack_adapters(builder, layer, variant)
-    loans = _first_barrier(builder, layer, variant, order)
+    loans = order and _first_barrier(builder, layer, variant, order)
 
-    work = _workload(builder, variant, layer, tokens)
-    schedule = forward_schedule(work)
     gemm = _Gemm(builder, layer, tokens, work, schedule, loans)
-    common = gemm.lay_out(order, load=named("load"), computed=named("computed"))
+    common = gemm.lay_out(order, slots, load=named("load"), computed=named("computed"))
     activation_rows = schedule.activation_windows * schedule.window_rows
     token_rows = schedule.ring_windows * schedule.window_rows
     if adapters:
@@ -75,7 +77,7 @@ def forward(way: Direct, shapes: Shapes, saves: bool) -> None:
     gemm.launch(C.ForwardParams, params, rings)
     builder.barrier(C.kHomeward)
 
-    source = gemm.results(order) | {"weights": tokens.weights}
+    source = gemm.results(slots) | {"weights": tokens.weights}
     outputs = [Output(named("y"), TOKENS * row_bytes)]
     if saves:
         stride = 2 * variant.pre_activations
@@ -113,6 +115,7 @@ def backward(
     carries_in, carries_out = builder.earlier_chunks > 0, builder.later_chunks > 0
     common = gemm.lay_out(
         order,
+        order.slots,
         weights=scalars(row_weights, True),
         backward=True,
         least_windows=bool(wanted.listed) and not (carries_in and carries_out),
@@ -171,7 +174,7 @@ def backward(
     outputs = list(wanted.outputs)
     if memo == "fill":
         outputs.append(Output(named("memo"), _SAVED_ROWS * 2 * intermediate))
-    sums = Sums(gemm.results(order), 2 * hidden, named("d_x") if needs.x else 0)
+    sums = Sums(gemm.results(order.slots), 2 * hidden, named("d_x") if needs.x else 0)
     if needs.x:
         outputs.append(Output(sums.target, TOKENS * 2 * hidden))
     if needs.weights:
@@ -198,7 +201,7 @@ def _given(shapes: Shapes, *rows: str) -> Tokens:
 
 def _variant(builder: Builder, shapes: Shapes, backward: bool) -> Variant:
     layer, topology = shapes.layer, builder.topology
-    variant = layer.variant._replace(backward=backward, borrows=balance.applies(topology, layer))
+    variant = layer.variant._replace(backward=backward, linked=topology.has_peers, borrows=balance.applies(topology, layer))
     # The router weights' gradient reads the ring for the bias of `down`.
     return variant._replace(gathers=variant.can_gather and not topology.has_peers and not layer.has("down_bias"))
 
@@ -256,8 +259,8 @@ class _Gemm:
             tokens.actual * tokens.top_k * 2 * work.variant.hidden,
         )
 
-    def lay_out(self, order: steps.Sorted, **fields: Any) -> Fields:
-        """Lays out the rows and their windows. Returns the `Pass` that follows those."""
+    def lay_out(self, order: steps.Sorted | None, slots: Number, **fields: Any) -> Fields:
+        """Lays out the rows and their windows, from the ids if there is no `order`. Returns the `Pass` that follows."""
         builder, tokens, schedule, variant = self._builder, self._tokens, self._schedule, self._variant
         loans, most_rows, rank_slots = self._loans, self._work.most_rows, steps.rank_slots(builder, tokens)
         tables = {
@@ -271,23 +274,24 @@ class _Gemm:
             "row_of": builder.buffer("row_of", domain_tokens * tokens.top_k * 4),
             "copy_of": builder.buffer("copy_of", domain_tokens * 4),
         }
-        steps.lay_out_rows(
-            builder,
-            tokens,
-            order,
-            self._layer.experts,
-            max(tokens.slots, rank_slots // 8),
-            **repeats,
-            top_k=tokens.top_k,
-            tile_rows=variant.tile_rows,
-            row_step=C.kBox if variant.name == "forward_fp8" else 16,
-            window_tiles=schedule.window_tiles,
-            saved_rows=_SAVED_ROWS,
-            loans=loans.loans if loans else 0,
-            spare_experts=self._work.spare_experts,
-            **tables,
-            **fields,
-        )
+        row_step = C.kBox if variant.name == "forward_fp8" else 16
+        fields |= tables | {"tile_rows": variant.tile_rows, "row_step": row_step, "window_tiles": schedule.window_tiles}
+        if order is None:
+            steps.lay_out_few(builder, tokens, slots, self._layer.experts, **fields)
+        else:
+            steps.lay_out_rows(
+                builder,
+                tokens,
+                order,
+                self._layer.experts,
+                max(tokens.slots, rank_slots // 8),
+                **repeats,
+                top_k=tokens.top_k,
+                saved_rows=_SAVED_ROWS,
+                loans=loans.loans if loans else 0,
+                spare_experts=self._work.spare_experts,
+                **fields,
+            )
         if loans:
             loans.lend()
         stacks, activation = dict(self._layer.stacks), self._layer.activation
@@ -360,6 +364,6 @@ class _Gemm:
             cluster=self.cluster_blocks,
         )
 
-    def results(self, order: steps.Sorted) -> Fields:
+    def results(self, slots: Number) -> Fields:
         """Where `finish` finds the rows that came home."""
-        return {"slots": order.slots, "rows": self._own_results, "stride": 2 * self._variant.hidden, "row_count": -1}
+        return {"slots": slots, "rows": self._own_results, "stride": 2 * self._variant.hidden, "row_count": -1}

@@ -96,9 +96,10 @@ def forward_schedule(work: Workload) -> Schedule:
     variant = work.variant
     window_tiles = max(3, min(12 + 6 * variant.cooperative, 2 * variant.intermediate // variant.tile_rows))
     in_flight = work.windows_in_flight(window_tiles, 1 + work.down_cost)
-    # A longer lag leaves more short tasks to even out the end, which counts when rows or windows are few.
+    # A longer lag leaves more short tasks to even out the end, which counts when windows are few. With few rows,
+    # a short one mixes the two GEMMs, which keeps device memory busier.
     windows = max(work.experts, work.expected_rows / (window_tiles * variant.tile_rows))
-    lag = math.ceil((2.5 if work.read_once or windows < 5 * in_flight else 1.25) * in_flight)
+    lag = math.ceil((2.5 if windows < 5 * in_flight and not work.read_once else 1.25) * in_flight)
     narrow_lag = work.narrow_lag(in_flight)
     activation_windows = min(lag + narrow_lag + math.ceil(in_flight) + 1, work.most_windows(window_tiles))
     # Pulling many rows takes about as long as a task, so the token ring holds as many windows again.

@@ -142,12 +142,9 @@ def sort(builder: Builder, tokens: Tokens, local_experts: int, slots: Number = 0
     warps = max(1, min(_WARPS, _SORT_COUNTERS // keys - 2, ceil_div(chunk, 32)))
     params = {
         "ids": {
-            "data": tokens.ids,
-            "wide": tokens.wide_ids,
-            "count": tokens.actual * tokens.top_k,
+            **_ids_of(tokens, experts),
             "chunk": chunk,
             "chunks": chunks,
-            "experts": experts,
             "domains": topology.domains,
             "domain_slots": topology.max_tokens * tokens.top_k if topology.has_rail else 2**31 - 1,
         },
@@ -202,6 +199,22 @@ def lay_out_rows(
     threads = _threads_for(max(runs, expected_rows // builder.sms))
     words = 2 * runs + 1 + (4 if "windows" in fields else 1) * (experts + 1)
     builder.spread("plan", C.PlanParams, params | fields, ceil_div(expected_rows, threads) + 1, threads, words * 4)
+
+
+def has_few_slots(builder: Builder, tokens: Tokens, local_experts: int, window_rows: int) -> bool:
+    """Whether `lay_out_few` can serve a forward that saves no rows, in place of `sort` and `lay_out_rows`."""
+    alone = not builder.topology.has_peers and not builder.topology.has_rail
+    return alone and tokens.slots <= min(C.kFewSlots, window_rows) and local_experts <= C.kRoutingThreads
+
+
+def lay_out_few(builder: Builder, tokens: Tokens, slots: Number, local_experts: int, **fields: Any) -> None:
+    """The `plan_few` kernel. `slots` [T, K] gets their keys, and `fields` are those of `lay_out_rows`."""
+    params = {"ids": _ids_of(tokens, local_experts), "slots": slots, "plan": fields}
+    builder.spread("plan_few", C.PlanFewParams, params, 1, _threads_for(max(tokens.slots, local_experts)))
+
+
+def _ids_of(tokens: Tokens, experts: int) -> Fields:
+    return {"data": tokens.ids, "wide": tokens.wide_ids, "count": tokens.actual * tokens.top_k, "experts": experts}
 
 
 def rows_params(builder: Builder, tokens: Tokens, row_bytes: int, **fields: Any) -> Fields:

@@ -1,0 +1,76 @@
+"""A rank alone lays out few slots in one kernel, and few rows have main loops of their own. No bit depends on that."""
+
+import pytest
+import torch
+
+import torch_ep
+from torch_ep.backends.cuda.run import trace_sms
+from torch_ep.cli._layers import Shape, random_layer
+
+pytestmark = pytest.mark.gpu
+
+CUDA = torch.device("cuda")
+FORMATS = ["16 bits", "fp8", "mxfp4", "mxfp4+fp8"]
+
+
+def _experts(layer, name):
+    if name == "16 bits":
+        return layer[3:], {}
+    kind, _, rows = name.partition("+")
+    return [torch_ep.quantize(matrices, kind) for matrices in layer[3:]], {"fp8_activations": bool(rows)}
+
+
+def assert_same_bits_among_few_tokens(shape, name, counts, dtype=torch.bfloat16, device=CUDA):
+    layer = random_layer(shape, device, dtype)
+    layer.ids[2, 0] = layer.ids[5] = -1
+    matrices, options = _experts(layer, name)
+    among_all = torch_ep.mega_moe(*layer[:3], *matrices, **options)
+    assert among_all.float().square().mean() > 1e-3
+    for count in counts:
+        y = torch_ep.mega_moe(*(each[:count] for each in layer[:3]), *matrices, **options)
+        assert torch.equal(y, among_all[:count]), count
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [(Shape(600, 2048, 768, 4, 2), torch.bfloat16), (Shape(600, 416, 160, 4, 2), torch.float16)],
+    ids=["whole tiles", "ragged"],
+)
+def test_a_tokens_bits_do_not_depend_on_the_path(name, shape, dtype):
+    assert_same_bits_among_few_tokens(shape, name, [0, 1, 7, 30, 40, 64, 90, 256, 448, 449], dtype)
+
+
+@pytest.mark.parametrize(("experts", "tokens", "few"), [(1024, 64, True), (1025, 64, False), (8, 80, False)])
+def test_either_side_of_the_limits(experts, tokens, few):
+    layer = random_layer(Shape(200, 128, 64, experts, 8), CUDA)
+    with trace_sms() as trace:
+        y = torch_ep.mega_moe(*(each[:tokens] for each in layer[:3]), *layer[3:])
+    assert ("ep_plan_few" in dict(trace)) == few
+    assert torch.equal(y, torch_ep.mega_moe(*layer)[:tokens])
+
+
+@pytest.mark.parametrize("name", ["16 bits", "fp8"])
+@pytest.mark.parametrize("stray", [4, -2, 2**32 + 1])
+def test_a_bad_id_spoils_one_call_with_no_group(name, stray):
+    layer = random_layer(Shape(9, 416, 160, 4, 2), CUDA, torch.float16)
+    matrices, options = _experts(layer, name)
+    bad = layer.ids.clone()
+    bad[3, 1] = stray
+    right = torch_ep.mega_moe(*layer[:3], *matrices, **options)
+    assert torch_ep.mega_moe(layer.x, bad, layer.weights, *matrices, **options).isnan().all()
+    with pytest.raises(torch_ep.RoutingError, match=str(stray)):
+        torch_ep.mega_moe(*layer[:3], *matrices, **options)
+    assert torch.equal(torch_ep.mega_moe(*layer[:3], *matrices, **options), right)
+
+
+def test_a_group_of_one_counts_its_rows():
+    layer = random_layer(Shape(20, 128, 64, 8, 2), CUDA)
+    layer.ids[0] = -1
+    with torch.no_grad(), torch_ep.ExpertGroup(num_experts=8, top_k=2, hidden=128, max_tokens=20) as group:
+        with trace_sms() as trace:
+            for _ in range(2):
+                torch_ep.mega_moe(*layer, group)
+        assert "ep_plan_few" in dict(trace)
+        assert torch.equal(group.expert_load, 2 * layer.ids[1:].flatten().bincount(minlength=8))
+        assert int(group.computed_rows) == 2 * 38
