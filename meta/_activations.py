@@ -74,14 +74,15 @@ KINDS = {
 }
 
 
-def check(op: str, name: str, alpha: float, limit: float | None, up_offset: float) -> None:
-    if name not in KINDS:
+def check(op: str, name: str, alpha: float, limit: float | None, up_offset: float) -> Kind:
+    if (kind := KINDS.get(name)) is None:
         raise ValueError(f"{op}: activation must be {' or '.join(map(repr, KINDS))}, got {name!r}")
     if alpha == 1.0 and limit is None and up_offset == 0.0:
-        return
-    if not KINDS[name].has_settings:
+        return kind
+    if not kind.has_settings:
         raise ValueError(f"{op}: {name!r} takes no alpha, limit or up_offset, got {alpha}, {limit} and {up_offset}")
     if not (-MAX_FLOAT <= alpha <= MAX_FLOAT and -MAX_FLOAT <= up_offset <= MAX_FLOAT):
         raise ValueError(f"{op}: alpha and up_offset must be finite in float32, got {alpha} and {up_offset}")
     if limit is not None and not (0 < limit <= MAX_FLOAT or limit == math.inf):
         raise ValueError(f"{op}: limit must be a positive float32 or None, got {limit}")
+    return kind

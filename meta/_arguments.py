@@ -35,5 +35,12 @@ class Table:
         self.differentiable = tuple(name for name, role in self.roles.items() if role.gradient)
         self.tensors = tuple(n for n, role in self.roles.items() if role.type.startswith("Tensor") and n != "anchor")
         self.settings = tuple(name for name, role in self.roles.items() if not role.type.startswith("Tensor"))
+        self._places = {name: place for place, name in enumerate(self.roles)}
         defaults = {name: f"={value!r}".replace("'", '"') for name, value in record._field_defaults.items()}
         self.signature = ", ".join(f"{role.type} {name}{defaults.get(name, '')}" for name, role in self.roles.items())
+
+    def changed(self, arguments: Any, name: str, value: Any) -> Any:
+        """The record with one new value. `_replace` takes five times as long."""
+        values = list(arguments)
+        values[self._places[name]] = value
+        return self.record(*values)

@@ -51,6 +51,11 @@ def one_of(op: str, name: str, tensor: Tensor, dtypes: tuple[torch.dtype, ...]) 
         raise TypeError(f"{op}: {name} must be {' or '.join(map(str, dict.fromkeys(dtypes)))}, got {tensor.dtype}")
 
 
+def differ(seen: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
+    """Whether two shapes, which may be symbolic, are certain to."""
+    return len(seen) != len(wanted) or any(map(known, map(ne, seen, wanted)))
+
+
 def beside(
     op: str,
     name: str,
@@ -62,12 +67,7 @@ def beside(
 ) -> None:
     """A tensor that goes with the op's first argument, which is on `device`."""
     seen = tensor.shape
-    if type(tensor) in REAL and seen == wanted and tensor.dtype in dtypes and tensor.device == device:
-        return
-    wrong = len(seen) != len(wanted)
-    for difference in map(ne, seen, wanted):
-        wrong = wrong or (difference is not False and known(difference))
-    if wrong:
+    if not (type(tensor) in REAL and seen == wanted) and differ(seen, wanted):
         raise ValueError(f"{op}: {name} must be {legend} = {list(wanted)}, got {list(seen)}")
     one_of(op, name, tensor, dtypes)
     if tensor.device != device:
@@ -76,47 +76,30 @@ def beside(
 
 def matrix(op: str, name: str, tensor: Tensor, legend: str) -> torch.Size:
     """The shape of an op's first argument: tokens or rows."""
-    seen = tensor.shape
-    if type(tensor) in REAL and len(seen) == 2 and seen[1] % 8 == 0 < seen[1] and tensor.dtype in FLOATS:
-        return seen
-    dimensions(op, name, tensor, legend, 2)
+    seen = dimensions(op, name, tensor, legend, 2)
     one_of(op, name, tensor, FLOATS)
-    if known(seen[1] % 8 != 0) or known(seen[1] == 0):
+    if known((seen[1] % 8 != 0) | (seen[1] == 0)):
         raise ValueError(f"{op}: {name} is {legend} = {list(seen)}, but H must be a positive multiple of 8")
     return seen
 
 
 def routing(op: str, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> tuple[int, int, int]:
     """T, H and K."""
-    if type(x) in REAL:  # Decoding feels each of the calls below, which only a refusal needs.
-        shape, slots, dtype, device = x.shape, expert_ids.shape, x.dtype, x.device
-        if len(shape) == 2 == len(slots):
-            tokens, hidden = shape
-            top_k = slots[1]
-            if (
-                slots == expert_weights.shape == (tokens, top_k)
-                and hidden % 8 == 0 < hidden
-                and 0 < top_k <= MAX_TOP_K
-                and dtype in FLOATS
-                and expert_ids.dtype in IDS
-                and expert_weights.dtype in (torch.float32, dtype)
-                and expert_ids.device == device == expert_weights.device
-            ):
-                return tokens, hidden, top_k
-    tokens, hidden = matrix(op, "x", x, "[T, H]")
+    shape, device = matrix(op, "x", x, "[T, H]"), x.device
     top_k = dimensions(op, "expert_ids", expert_ids, "[T, K]", 2)[1]
-    beside(op, "expert_ids", expert_ids, "[T, K]", (tokens, top_k), IDS, x.device)
-    beside(op, "expert_weights", expert_weights, "[T, K]", (tokens, top_k), (torch.float32, x.dtype), x.device)
+    slots = shape[0], top_k
+    beside(op, "expert_ids", expert_ids, "[T, K]", slots, IDS, device)
+    beside(op, "expert_weights", expert_weights, "[T, K]", slots, (torch.float32, x.dtype), device)
     in_range(op, "K, the width of expert_ids,", top_k, 1, MAX_TOP_K)
-    return tokens, hidden, top_k
+    return shape[0], shape[1], top_k
 
 
-def handle(op: str, parts: list[Tensor], device: torch.device) -> tuple[int, int, int]:
+def handle(op: str, tensors: list[Tensor], device: torch.device) -> tuple[int, int, int]:
     """N, T and K."""
-    if len(parts) != 2 or parts[0].dim() != 1 or parts[1].dim() != 2:
-        shapes = [list(tensor.shape) for tensor in parts]
+    if len(tensors) != 2 or tensors[0].dim() != 1 or tensors[1].dim() != 2:
+        shapes = [list(tensor.shape) for tensor in tensors]
         raise ValueError(f"{op}: handle must be what dispatch returned, [N] and [T, K], got {shapes}")
-    origins, slots = parts
+    origins, slots = tensors
     (count,), (tokens, top_k) = origins.shape, slots.shape
     if not (origins.dtype == slots.dtype == torch.int32 and origins.device == slots.device == device):
         beside(op, "handle[0]", origins, "[N]", (count,), (torch.int32,), device)

@@ -1,8 +1,9 @@
 """`mega_moe` and its backward."""
 
 import functools
+from collections.abc import Callable
 from itertools import zip_longest
-from operator import attrgetter, itemgetter, ne
+from operator import attrgetter, itemgetter
 from typing import Annotated, Any, NamedTuple
 
 import torch
@@ -63,14 +64,10 @@ BACKWARD_SCHEMA = f"_mega_moe_backward({_BACKWARD}) -> {_RETURNS}"
 _INTO = "Tensor(a!)? gate_up_sum, Tensor(b!)? down_sum, Tensor(c!)? memo"
 SUMS_SCHEMA = f"_mega_moe_backward_into({_INTO}, {_BACKWARD}) -> {_RETURNS}"
 
-# `down` gives L and I, so it is the first to be blamed.
+# The matrices and biases. `down` gives L and I, so it is the first to be blamed.
 _SHAPED = sorted(
-    (
-        (name, attrgetter(name), itemgetter(*role.shape), role.scales)
-        for name, role in TABLE.roles.items()
-        if role.shape and "r" not in role.shape
-    ),
-    key=lambda row: row[0] != "down",
+    (name for name, role in TABLE.roles.items() if role.shape and "r" not in role.shape),
+    key=lambda name: name != "down",
 )
 
 
@@ -87,8 +84,7 @@ class Sizes(NamedTuple):
 def check(arguments: Arguments, op: str = "mega_moe") -> Sizes:
     x, down, pair = arguments.x, arguments.down, arguments.up is not None
     tokens, hidden, top_k = _checks.routing(op, x, arguments.expert_ids, arguments.expert_weights)
-    _activations.check(op, arguments.activation, arguments.alpha, arguments.limit, arguments.up_offset)
-    gated = _activations.KINDS[arguments.activation].gated
+    gated = _activations.check(op, arguments.activation, arguments.alpha, arguments.limit, arguments.up_offset).gated
     if pair or arguments.interleaved:
         _check_layout(op, arguments, gated)
 
@@ -103,22 +99,17 @@ def check(arguments: Arguments, op: str = "mega_moe") -> Sizes:
         experts, inner = shapes["down"][0], shapes["down"][-1]
     width = 2 * inner if gated else inner
     letters = {"L": experts, "H": hidden, "I": inner, "P": width, "G": inner if pair else width}
-    dtype, device, real = x.dtype, x.device, type(x) in _checks.REAL
-    for name, get, spell, _ in _SHAPED:
-        if (tensor := get(arguments)) is None:
+    dtypes, device = (x.dtype,), x.device
+    for name, shown, legend, spell in _shaped(pair, gated):
+        if (tensor := getattr(arguments, name)) is None:
             continue
         wanted = spell(letters)
-        if name in shapes:
-            if real and shapes[name] == wanted:
-                continue
-            if len(shapes[name]) != 3 or any(map(_checks.known, map(ne, shapes[name], wanted))):
-                shown, legend = _naming(name, pair, gated)
-                raise ValueError(
-                    f"{op}: {kind} {shown} must hold {legend} = {list(wanted)} values, got {list(shapes[name])}"
-                )
-        elif not (real and tensor.shape == wanted and tensor.dtype == dtype and tensor.device == device):
-            shown, legend = _naming(name, pair, gated)
-            _checks.beside(op, shown, tensor, legend, wanted, (dtype,), device)
+        if name not in shapes:
+            _checks.beside(op, shown, tensor, legend, wanted, dtypes, device)
+        elif _checks.differ(shapes[name], wanted):
+            raise ValueError(
+                f"{op}: {kind} {shown} must hold {legend} = {list(wanted)} values, got {list(shapes[name])}"
+            )
 
     if _checks.known((inner % unit != 0) | (inner == 0) | (hidden % unit != 0)):
         if kind:
@@ -166,6 +157,12 @@ def _check_layout(op: str, arguments: Arguments, gated: bool) -> None:
 
 
 @functools.cache
+def _shaped(pair: bool, gated: bool) -> list[tuple[str, str, str, Callable[[dict[str, int]], Any]]]:
+    """Each of `_SHAPED` with its `_naming`, and a function from the letters' values to its shape."""
+    return [(name, *_naming(name, pair, gated), itemgetter(*TABLE.roles[name].shape)) for name in _SHAPED]
+
+
+@functools.cache
 def _naming(name: str, pair: bool, gated: bool = True) -> tuple[str, str]:
     """What an error calls an argument, and its shape."""
     width = "2I" if gated else "I"
@@ -176,11 +173,10 @@ def _naming(name: str, pair: bool, gated: bool = True) -> tuple[str, str]:
 def _describe_quantized(op: str, arguments: Arguments, shapes: dict[str, tuple[int, ...]]) -> str:
     """The matrices' one format. Fills `shapes`."""
     kinds, device, pair = {}, arguments.x.device, arguments.up is not None
-    for name, get, _, scales_name in _SHAPED:
-        if scales_name is None:
+    for name, shown, _, _ in _shaped(pair, True):
+        if (scales_name := MATRICES.get(name)) is None:
             continue
-        data, scales = get(arguments), getattr(arguments, scales_name)
-        shown = _naming(name, pair)[0] if pair else name
+        data, scales = getattr(arguments, name), getattr(arguments, scales_name)
         if data is None:
             if scales is not None:
                 raise ValueError(f"{op}: {scales_name} was given without {name}")

@@ -226,7 +226,7 @@ def mega_moe(
     if group is not None:
         anchor, serial = _join("mega_moe", group)
         name = group.name
-    if x.dim() != 2 and x.dim() != 0:
+    if x.dim() not in (2, 0):
         shape = x.shape
         expert_ids, expert_weights = _flat("expert_ids", expert_ids, x), _flat("expert_weights", expert_weights, x)
         x = _flat("x", x, x)
@@ -317,9 +317,9 @@ def _add_counts(group: ExpertGroup, like: Tensor) -> None:
 
 
 def _tag_number(op: str, tag: int | LayerTag) -> int:
-    if isinstance(tag, LayerTag):
-        return tag.dynamic if is_dynamo_compiling() and not tracing.is_exporting() else tag.number
     if type(tag) is not int:
+        if isinstance(tag, LayerTag):
+            return tag.dynamic if is_dynamo_compiling() and not tracing.is_exporting() else tag.number
         _require_integers(op, tag=tag)
     elif not is_dynamo_compiling() and not _LEAST_TAG <= tag <= _MOST_TAG:
         raise ValueError(f"{op}: tag must fit an int64, got {tag}")

@@ -74,3 +74,14 @@ def test_a_group_of_one_counts_its_rows():
         assert "ep_plan_few" in dict(trace)
         assert torch.equal(group.expert_load, 2 * layer.ids[1:].flatten().bincount(minlength=8))
         assert int(group.computed_rows) == 2 * 38
+
+
+@pytest.mark.parametrize("name", FORMATS[1:])
+def test_no_stage_is_overwritten_while_a_warp_still_reads_it(name):
+    """That showed only with lines this long, about 16 rows for each expert, and in about one call of two."""
+    layer = random_layer(Shape(2048, 7168, 2048, 32, 8), CUDA)
+    matrices, options = _experts(layer, name)
+    among_all = torch_ep.mega_moe(*layer[:3], *matrices, **options)
+    for count in [48, 64, 96] * 30:
+        y = torch_ep.mega_moe(*(each[:count] for each in layer[:3]), *matrices, **options)
+        assert torch.equal(y, among_all[:count]), count

@@ -10,6 +10,7 @@ import torch
 
 from tests.cuda._plans import forward_plan, layer_of
 from torch_ep.backends.cuda import run
+from torch_ep.backends.cuda.plans.plan import size_class
 from torch_ep.backends.cuda.topology import Topology
 
 Status = enum.IntEnum("Status", ["SUCCESS", "INVALID_VALUE"], start=0)
@@ -55,3 +56,29 @@ def test_a_call_stops_at_the_first_refusal_of_the_driver(driver, failing):
     with pytest.raises(RuntimeError, match="INVALID_VALUE"):
         _program(8)(0, defaultdict(int))
     assert driver.calls.index(failing) == len(driver.calls) - 1
+
+
+def test_only_the_maps_whose_addresses_have_changed_are_pointed_again(driver):
+    program = _program(8)
+
+    def pointed(**addresses):
+        driver.calls.clear()
+        program(0, defaultdict(int, addresses))
+        return driver.calls.count("map")
+
+    (gemm,) = (launch for launch in program.plan.launches if launch.maps)
+    scratch = torch.empty(0)
+    program._empty = lambda *_: scratch
+    assert [pointed(), pointed(), pointed(down=64), pointed(down=64), pointed()] == [len(gemm.maps), 0, 1, 0, 1]
+
+    driver.failing = "map"
+    with pytest.raises(RuntimeError):
+        pointed(down=64)
+    driver.failing = None
+    assert pointed() == 1
+
+
+@pytest.mark.parametrize(("bits", "classes"), [(2, [64, 96, 128]), (3, [64, 80, 96, 112, 128])])
+def test_a_size_is_rounded_up_to_the_next_class(bits, classes):
+    for size in range(64, 129):
+        assert size_class(size, bits) == min(each for each in classes if each >= size)

@@ -10,11 +10,13 @@ from dataclasses import replace
 from unittest import mock
 
 import pytest
+import torch
 
 from tests.adapters import _layers
 from tests.balance.test_loans import cheap_prices, skewed
 from tests.contract import _kit
 from tests.contract._setups import Runner, Setup
+from tests.cuda import test_few
 from tests.emulator import emulated, runner
 from tests.quantized import _layers as quantized
 from tests.rails._chunked import Chunked
@@ -22,6 +24,7 @@ from torch_ep.backends import cuda
 from torch_ep.backends.cuda import portable
 from torch_ep.backends.cuda.config import Variant
 from torch_ep.backends.cuda.runtime.compile import CSRC
+from torch_ep.cli._layers import Shape
 from torch_ep.testing import run_ranks
 
 SIZES = {"hidden": 128, "inner": 64}
@@ -56,6 +59,12 @@ def alone_with_many_tokens(ranks):
     _kit.verify(on, _kit.make(on, [2800], experts=2, top_k=3, **SIZES))
 
 
+def alone_with_few_tokens(ranks):
+    for name in test_few.FORMATS:
+        shape, device = Shape(600, SIZES["hidden"], SIZES["inner"], 4, 2), torch.device(ranks(1).device)
+        test_few.assert_same_bits_among_few_tokens(shape, name, [1, 20, 40], device=device)
+
+
 def every_op_across_domains(ranks):
     on = ranks(4, 2)
     _kit.verify(on, _kit.make(on, [40, 0, 9, 70], experts=8, biases=True, **SIZES), path="both")
@@ -86,7 +95,13 @@ LAYERS = {
     **{f"in_chunks-{network}": functools.partial(in_chunks, network) for network in ("paced", "collectives")},
     **{
         each.__name__: each
-        for each in (alone_with_many_tokens, every_op_across_domains, with_fp8_activations, without_wgmma)
+        for each in (
+            alone_with_few_tokens,
+            alone_with_many_tokens,
+            every_op_across_domains,
+            with_fp8_activations,
+            without_wgmma,
+        )
     },
 }
 

@@ -10,11 +10,13 @@ import torch_ep
 from tests.adapters import _layers as adapters
 from tests.contract import _kit, test_passes
 from tests.contract._setups import Runner
+from tests.cuda.test_few import assert_same_bits_among_few_tokens
 from tests.emulator import BLACKWELL, emulated, runner
 from tests.quantized import _layers
 from tests.rails._chunked import Chunked
 from torch_ep.backends.cuda import prices
 from torch_ep.backends.cuda.runtime.compile import CSRC
+from torch_ep.cli._layers import Shape
 
 NOT_EMULATED = {"ep_hold_sms", "ep_grid_barrier"}  # They compete with other kernels, and launches do not overlap here.
 RAGGED = {"hidden": 200, "inner": 72}
@@ -97,6 +99,19 @@ def test_float16_interleaved_and_transposed_with_clamps(gpu):
 def test_many_tokens_and_sums_that_are_carried(gpu):
     on = runner(1)
     _kit.verify(on, _kit.make(on, [4200], experts=1, top_k=3, hidden=64, inner=8))
+
+
+@runs("backward", sms=16, resident=16)
+def test_experts_take_turns_at_the_carry_that_they_share(gpu):
+    on, rows = runner(1), torch.tensor([4100, 3, 0, 4100, 4100])
+    problem = _kit.make(on, [int(rows.sum())], experts=5, top_k=1, hidden=64, inner=8)
+    _kit.verify(on, problem.routed([torch.arange(5).repeat_interleave(rows)]))
+
+
+@runs("plan_few forward_fp8 forward_fp4")
+def test_few_tokens(gpu):
+    for name in "fp8", "mxfp4":
+        assert_same_bits_among_few_tokens(Shape(600, 128, 64, 4, 2), name, [1, 20, 40], device=torch.device("cpu"))
 
 
 @runs("pack_adapters forward backward")

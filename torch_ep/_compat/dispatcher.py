@@ -4,7 +4,8 @@
 """
 
 import functools
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 
@@ -17,7 +18,19 @@ KeySet = torch._C.DispatchKeySet
 any_requires_grad = torch._C._any_requires_grad
 
 _Key = torch._C.DispatchKey
+_AUTOGRAD = _Key.AutogradFunctionality
 _AFTER_AUTOGRAD = torch._C._after_autograd_keyset
+_TENSORS = torch.Tensor, torch.nn.Parameter
+_SCALARS = {bool, int, float, str}  # The dispatcher converts other kinds of number.
+# Each says whether something of its kind wants to see, or to change, the ops that this thread calls.
+_WATCHERS: tuple[Callable[[], Any], ...] = (
+    torch._C._is_torch_function_mode_enabled,
+    torch._C._len_torch_dispatch_stack,
+    torch._C._are_functorch_transforms_active,
+    torch._C._is_any_autocast_enabled,
+    torch._C._is_tracing,  # type: ignore[attr-defined]
+    torch._C._autograd._profiler_enabled,
+)
 
 
 def below_autograd(op: Op, keys: KeySet, *args: Any) -> Any:
@@ -35,6 +48,25 @@ def only_device_left(keys: KeySet) -> bool:
     return _only_device_left(keys.raw_repr())
 
 
-def below_autocast(op: Op, key: str, *args: Any) -> Any:
+def kernel_for(args: tuple[Any, ...]) -> Literal["autograd", "device"] | None:
+    """The kernel of an op that a call needs, if the dispatcher would do nothing but hand it these arguments."""
+    for watching in _WATCHERS:
+        if watching():
+            return None
+    tracking, tracked, pending = torch.is_grad_enabled(), False, [*args]
+    for arg in pending:
+        if arg is None or type(arg) in _SCALARS:
+            continue
+        if type(arg) in _TENSORS and (arg.is_cuda or arg.is_cpu) and not (arg.is_neg() or arg._is_zerotensor()):
+            tracked = tracked or (tracking and arg.requires_grad)
+        elif type(arg) in (list, tuple):
+            pending += arg
+        else:
+            return None
+    # Inference mode shuts autograd out, as does the body of another op.
+    return "autograd" if tracked and not torch._C._dispatch_tls_is_dispatch_key_excluded(_AUTOGRAD) else "device"
+
+
+def below_autocast(call: Callable[..., Any], key: str, *args: Any) -> Any:
     with torch._C._ExcludeDispatchKeyGuard(KeySet(getattr(_Key, key))):
-        return op(*args)
+        return call(*args)

@@ -83,11 +83,11 @@ class Call(NamedTuple):
 class Experts(NamedTuple):
     """This rank's experts. Any of the matrices may be a transposed view.
 
-    With scales, all of the matrices are quantised, in one format. For a matrix [L, N, K]:
-    - FP8: float8_e4m3fn, with float32 scales [L, ceil(N / 128), ceil(K / 128)]. H and I are multiples of 16. The
-      forward rounds x and the activations to FP8, with a scale of amax / 448 for every 128 values of a row.
-    - MXFP4: uint8 [L, N, K / 2], low nibble first, with uint8 exponents [L, N, K / 32]. The forward is that of the
-      matrices dequantised to x's dtype. With `fp8_activations`, it rounds x and the activations as above.
+    With scales, all of the matrices are quantised, in one format. For a matrix [L, out, in]:
+    - FP8: float8_e4m3fn, with float32 scales [L, ceil(out / 128), ceil(in / 128)]. H and I are multiples of 16.
+      The forward rounds x and the activations to FP8, with a scale of amax / 448 for every 128 values of a row.
+    - MXFP4: uint8 [L, out, in / 2], low nibble first, with uint8 exponents [L, out, in / 32]. The forward is that of
+      the matrices dequantised to x's dtype. With `fp8_activations`, it rounds x and the activations as above.
     Either way nothing is saved, the backward is that of the dequantised matrices, and they get no gradient.
 
     An adapter has r from 1 to 128, and each of its tensors is float32 or has x's dtype. Its shapes are the same when

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_ep._compat import dispatcher
 from torch_ep.backends._contract import Call, Handle
 from torch_ep.backends._signature import Signature
 from torch_ep.meta import _combine as meta
@@ -24,16 +23,16 @@ def _run(arguments: meta.Arguments) -> Tensor:
 
 
 def _run_backward(
-    tokens: Tensor, parts: list[Tensor], group: str, headroom: int, tag: int = 0, serial: int = 0
+    tokens: Tensor, tables: list[Tensor], group: str, headroom: int, tag: int = 0, serial: int = 0
 ) -> Tensor:
     op = "combine backward"
-    _, hidden, top_k = meta.check_backward(tokens, parts)
+    _, hidden, top_k = meta.check_backward(tokens, tables)
     entry = _groups.find_again(group, tokens, serial)
     entry.check_sizes(op, hidden, top_k)
     call = Call(headroom, Signature(tag, tokens.dtype))
     with entry.turn:
-        handle = _handles.accept(op, parts, entry, serial)
-        return entry.backend(op, tokens, call, (tokens, parts)).combine_backward(tokens, handle, call)
+        handle = _handles.accept(op, tables, entry, serial)
+        return entry.backend(op, tokens, call, (tokens, tables)).combine_backward(tokens, handle, call)
 
 
 class _Combine(torch.autograd.Function):
@@ -61,5 +60,5 @@ class _Combine(torch.autograd.Function):
         return _library.gradients(meta.TABLE, rows=grad_rows, weights=grad_weights)
 
 
-combine: dispatcher.Op = _library.define(meta.SCHEMA, _run, meta.fake, meta.TABLE, _Combine)
+combine = _library.define(meta.SCHEMA, _run, meta.fake, meta.TABLE, _Combine)
 combine_backward = _library.define(meta.BACKWARD_SCHEMA, _run_backward, meta.fake_backward)

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_ep._compat import dispatcher
 from torch_ep.backends._contract import Call, Dispatched
 from torch_ep.backends._signature import Signature
 from torch_ep.meta import _dispatch as meta
@@ -42,16 +41,16 @@ def _run_count(arguments: meta.CountArguments) -> Tensor:
 
 
 def _run_backward(
-    rows: Tensor, weights: Tensor, parts: list[Tensor], group: str, headroom: int, tag: int = 0, serial: int = 0
+    rows: Tensor, weights: Tensor, tables: list[Tensor], group: str, headroom: int, tag: int = 0, serial: int = 0
 ) -> tuple[Tensor, Tensor]:
     op = "dispatch backward"
-    _, hidden, top_k = meta.check_backward(rows, weights, parts)
+    _, hidden, top_k = meta.check_backward(rows, weights, tables)
     entry = _groups.find_again(group, rows, serial)
     entry.check_sizes(op, hidden, top_k)
     call = Call(headroom, Signature(tag, rows.dtype))
     with entry.turn:
-        handle = _handles.accept(op, parts, entry, serial)
-        return entry.backend(op, rows, call, (rows, weights, parts)).dispatch_backward(rows, weights, handle, call)
+        handle = _handles.accept(op, tables, entry, serial)
+        return entry.backend(op, rows, call, (rows, weights, tables)).dispatch_backward(rows, weights, handle, call)
 
 
 class _Dispatch(torch.autograd.Function):
@@ -69,6 +68,6 @@ class _Dispatch(torch.autograd.Function):
         return _library.gradients(meta.TABLE, x=x, expert_weights=expert_weights)
 
 
-dispatch: dispatcher.Op = _library.define(meta.SCHEMA, _run, meta.fake, meta.TABLE, _Dispatch)
+dispatch = _library.define(meta.SCHEMA, _run, meta.fake, meta.TABLE, _Dispatch)
 count = _library.define(meta.COUNT_SCHEMA, _run_count, meta.fake_count, meta.COUNT_TABLE)
 dispatch_backward = _library.define(meta.BACKWARD_SCHEMA, _run_backward, meta.fake_backward)

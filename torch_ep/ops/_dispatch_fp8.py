@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_ep._compat import dispatcher
 from torch_ep.backends import _formats
 from torch_ep.meta import _dispatch as meta
 from torch_ep.meta._quantized import refuse_gradient
@@ -71,7 +70,7 @@ def _without_source(*args: Any) -> tuple[Tensor, ...]:
     return tuple(outputs)
 
 
-dispatch_quantized: dispatcher.Op = _library.define(
+dispatch_quantized = _library.define(
     meta.QUANTIZED_SCHEMA, _run, meta.fake_quantized, meta.QUANTIZED_TABLE, _DispatchQuantized
 )
 _library.define_alias(meta.FP8_SCHEMA, _without_source)

@@ -191,7 +191,7 @@ def _close(backends: list[Backend]) -> None:
 def refuse_freed(op: str, inputs: Iterable[Any]) -> None:
     """Torch's own ops would read through a null pointer. The kernels check where they bind addresses."""
     for tensor in inputs:
-        if isinstance(tensor, list):
+        if isinstance(tensor, (list, tuple)):
             refuse_freed(op, tensor)
         elif isinstance(tensor, Tensor) and tensor.numel():
             needed, held = bytes_needed(tensor), tensor.untyped_storage().nbytes()

@@ -11,9 +11,9 @@ def issue(handle: Handle, entry: Entry) -> None:
     handle.origins.untyped_storage().torch_ep_serial = entry.serial  # type: ignore[attr-defined]
 
 
-def accept(op: str, parts: list[Tensor], entry: Entry, serial: int = 0) -> Handle:
+def accept(op: str, tables: list[Tensor], entry: Entry, serial: int = 0) -> Handle:
     """`serial` is the forward's, if `op` is a backward."""
-    handle = Handle(*parts)
+    handle = Handle(*tables)
     if len(entry.serials) > 1:
         made = serial or getattr(handle.origins.untyped_storage(), "torch_ep_serial", 0)
         if made != entry.serial and made in entry.serials:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 from torch_ep._compat import autograd, dispatcher, tracing
 from torch_ep.meta._arguments import Table
@@ -26,16 +27,27 @@ def define(
     table: Table | None = None,
     function: type[torch.autograd.Function] | None = None,
     ordered: bool = True,
-) -> dispatcher.Op:
-    """Registers an op. With a `table`, `run` takes one record of the arguments, and autocast follows the table.
+) -> Callable[..., Any]:
+    """Registers an op, and returns it. With a `table`, it returns a faster function of the same positional arguments.
 
-    `function` is its gradient. That is applied to a `Below`, the record, its differentiable tensors and its anchor.
+    `run` then takes one record of the arguments, and autocast follows the table. `function` is the op's gradient. That
+    is applied to a `Below`, the record, its differentiable tensors and its anchor.
     """
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     op = getattr(torch.ops.ep, name).default
     record: Any = table and table.record
     inputs: Any = table and function and attrgetter(*table.differentiable, "anchor")
     bare_apply: Any = function and autograd.bare_apply(function)
+
+    def shortcut(*args: Any) -> Any:
+        """Decoding feels a pass through the dispatcher, so a plain eager call makes none."""
+        kernel = None if is_dynamo_compiling() or autograd.in_forward_mode() else dispatcher.kernel_for(args)
+        if kernel == "device":
+            return run(record(*args))
+        if kernel == "autograd" and function is not None:
+            arguments = record(*args)
+            return bare_apply(run, arguments, *inputs(arguments))
+        return op(*args)
 
     def on_device(*args: Any) -> Any:
         return run(record(*args)) if record else run(*args)
@@ -54,7 +66,7 @@ def define(
                 return bare_apply(run, arguments, *inputs(arguments))
             return function.apply(partial(redispatch, keys), arguments, *inputs(arguments))
         if direct and not tracked:
-            return run(record(*args)) if record else run(*args)
+            return on_device(*args)
         return dispatcher.below_autograd(op, keys, *args)
 
     def on_fakes(*args: Any) -> Any:
@@ -62,18 +74,19 @@ def define(
             tracing.prepare(_library)
         return fake(*args)
 
-    for kernel in (on_device, on_autograd, _autocast):
+    call = shortcut if table else op
+    for kernel in (shortcut, on_device, on_autograd, _autocast):
         tracing.hide_from_dynamo(kernel)
     _library.impl(name, on_device, "CompositeExplicitAutograd")
     _library.impl(name, on_autograd, "Autograd", with_keyset=True)
     casts = {at: role.cast for at, role in enumerate(table.roles.values()) if role.cast} if table else {}
     for device_type in ("cpu", "cuda"):
         key = f"Autocast{device_type.upper()}"
-        _library.impl(name, partial(_autocast, op, key, device_type, casts), key)
+        _library.impl(name, partial(_autocast, call, key, device_type, casts), key)
     torch.library.register_fake(op, on_fakes, lib=_library)
     if ordered:
         tracing.keep_in_order(_library, op)
-    return op
+    return call
 
 
 def define_alias(schema: str, expand: Callable[..., Any]) -> None:
@@ -81,7 +94,7 @@ def define_alias(schema: str, expand: Callable[..., Any]) -> None:
     _library.impl(_library.define(schema), expand, "CompositeImplicitAutograd")
 
 
-def _autocast(op: dispatcher.Op, key: str, device_type: str, casts: Mapping[int, str], *args: Any) -> Any:
+def _autocast(call: Callable[..., Any], key: str, device_type: str, casts: Mapping[int, str], *args: Any) -> Any:
     """Back ends run with autocast off."""
     low, cast = torch.get_autocast_dtype(device_type), list(args)
     for at, kind in casts.items():
@@ -90,7 +103,7 @@ def _autocast(op: dispatcher.Op, key: str, device_type: str, casts: Mapping[int,
             continue
         if tensor.dtype in (torch.float32, torch.bfloat16, torch.float16):
             cast[at] = tensor.to(torch.float32 if kind == "wide" else low)
-    return dispatcher.below_autocast(op, key, *cast)
+    return dispatcher.below_autocast(call, key, *cast)
 
 
 def _refuse_tangents(args: tuple[Any, ...]) -> None:

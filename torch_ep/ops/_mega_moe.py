@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_ep._compat import autograd, dispatcher
+from torch_ep._compat import autograd
 from torch_ep._lora import LoRA
 from torch_ep.backends import _formats
 from torch_ep.backends._contract import Call, Experts, Gradients, MatrixSums, Needs
@@ -37,19 +37,19 @@ def _experts(arguments: meta.Arguments) -> Experts:
         if up is not None and up_scales is not None:
             up, up_scales = _formats.canonical(up, up_scales)
     return Experts(
-        gate_up=gate_up,
-        up=up,
-        down=down,
-        gate_up_bias=arguments.gate_up_bias,
-        down_bias=arguments.down_bias,
-        interleaved=arguments.interleaved,
-        activation=activation,
-        gate_up_scales=gate_up_scales,
-        up_scales=up_scales,
-        down_scales=down_scales,
-        gate_up_lora=None if arguments.gate_up_lora_a is None else LoRA(*meta.ADAPTERS["gate_up_lora"](arguments)),
-        down_lora=None if arguments.down_lora_a is None else LoRA(*meta.ADAPTERS["down_lora"](arguments)),
-        fp8_activations=arguments.fp8_activations,
+        gate_up,
+        up,
+        down,
+        arguments.gate_up_bias,
+        arguments.down_bias,
+        arguments.interleaved,
+        activation,
+        gate_up_scales,
+        up_scales,
+        down_scales,
+        None if arguments.gate_up_lora_a is None else LoRA(*meta.ADAPTERS["gate_up_lora"](arguments)),
+        None if arguments.down_lora_a is None else LoRA(*meta.ADAPTERS["down_lora"](arguments)),
+        arguments.fp8_activations,
     )
 
 
@@ -107,7 +107,7 @@ class _MegaMoE(torch.autograd.Function):
                 refuse_gradient("mega_moe", matrix, getattr(arguments, matrix), getattr(arguments, scales))
         *own, _anchor = ctx.needs_input_grad  # For the anchor alone, backward runs for the peers, and recomputes.
         if arguments.saved_rows is None and any(own):
-            arguments = arguments._replace(saved_rows=arguments.expert_ids.numel())
+            arguments = _TABLE.changed(arguments, "saved_rows", arguments.expert_ids.numel())
         y, saved = below(arguments)
         ctx.save_for_backward(saved, *_tensors_of(arguments))
         ctx.settings = _settings_of(arguments)
@@ -180,7 +180,7 @@ def _find_sums(nodes: dict[str, Any], arguments: meta.Arguments) -> dict[str, _s
     return sums
 
 
-mega_moe: dispatcher.Op = _library.define(meta.SCHEMA, _run, meta.fake, _TABLE, _MegaMoE)
+mega_moe = _library.define(meta.SCHEMA, _run, meta.fake, _TABLE, _MegaMoE)
 mega_moe_backward = _library.define(meta.BACKWARD_SCHEMA, _run_backward, meta.fake_backward)
 # An ordered op cannot change its arguments, and only an eager backward calls this one.
 mega_moe_backward_into = _library.define(meta.SUMS_SCHEMA, _run_backward_into, meta.fake_backward_into, ordered=False)

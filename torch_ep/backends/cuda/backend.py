@@ -28,6 +28,9 @@ from torch_ep.meta._checks import MAX_ROWS
 
 _OPS = {op_name(op): op for op in C.Op}
 _MOST_PROGRAMS = 512
+# Up to here the GPU's time hardly depends on a plan's size, so plans are fewer. A new one costs the host a millisecond,
+# and slows the next few calls.
+_FEW_TOKENS = 512
 
 
 class KernelBackend:
@@ -53,7 +56,7 @@ class KernelBackend:
     def count(self, ids: Tensor, align: int, call: Call) -> Tensor:
         ids, total = as_scalars("expert_ids", ids), ids.new_empty((), dtype=torch.int64)
         self._check_align(align)
-        shapes = copies.Shapes(self._class_of(ids), wide_ids=ids.dtype == torch.int64, align=align)
+        shapes = copies.Shapes(self._class_of(*ids.shape), wide_ids=ids.dtype == torch.int64, align=align)
         program = self._program(copies.count, C.kCount, call.signature.dtype or torch.bfloat16, call.headroom, shapes)
         self._run(program, call, {"tokens": len(ids), "ids": ids.data_ptr(), "total": total.data_ptr()})
         return total
@@ -64,7 +67,7 @@ class KernelBackend:
         x, ids, weights = as_rows("x", x), as_scalars("expert_ids", ids), as_scalars("expert_weights", weights)
         self._check_align(align)
         (tokens, hidden), topology, empty = x.shape, self._topology, self._empty
-        most_tokens, most_rows, row_bytes = self._class_of(ids), size_class(capacity), 2 * hidden
+        most_tokens, most_rows, row_bytes = self._class_of(*ids.shape), size_class(capacity), 2 * hidden
         wide_ids, weight_bytes = ids.dtype == torch.int64, weights.itemsize
         shapes = copies.Shapes(most_tokens, most_rows, row_bytes, wide_ids, weight_bytes, align)
         program = self._program(copies.dispatch, C.kDispatch, x.dtype, call.headroom, shapes)
@@ -94,7 +97,7 @@ class KernelBackend:
     def combine_backward(self, tokens: Tensor, handle: Handle, call: Call) -> Tensor:
         x, count = as_rows("the gradient", tokens), handle.origins.shape[0]
         rows = x.new_empty((count, x.shape[1]))
-        shapes = copies.Shapes(self._class_of(handle.slots), size_class(count), 2 * x.shape[1])
+        shapes = copies.Shapes(self._class_of(*handle.slots.shape), size_class(count), 2 * x.shape[1])
         program = self._program(copies.combine_backward, C.kCombineBackward, x.dtype, call.headroom, shapes)
         self._follow(handle, program, call, {"x": x.data_ptr(), "x_stride": 2 * x.stride(0), "rows": rows.data_ptr()})
         return rows
@@ -125,7 +128,9 @@ class KernelBackend:
             weights = as_scalars("weights", weights)
             weight_bytes, arguments["row_weights"] = weights.itemsize, weights.data_ptr()
         count, hidden = rows.shape
-        shapes = copies.Shapes(self._class_of(handle.slots), size_class(count), 2 * hidden, weight_bytes=weight_bytes)
+        shapes = copies.Shapes(
+            self._class_of(*handle.slots.shape), size_class(count), 2 * hidden, weight_bytes=weight_bytes
+        )
         program = self._program(planner, op, rows.dtype, call.headroom, shapes)
         y = self._empty((handle.slots.shape[0], hidden), (hidden, 1), rows.dtype)
         arguments |= {"rows": rows.data_ptr(), "rows_stride": 2 * rows.stride()[0], "y": y.data_ptr()}
@@ -152,11 +157,11 @@ class KernelBackend:
             fused.forward, C.kMegaMoe, x, ids, weights, experts, call, saved_rows > 0
         )
         _copies = described.to_copy and described.copy(experts, arguments)
-        variant = described.layer.variant
-        hidden, width = variant.hidden, variant.pre_activations
+        hidden, width = described.row_widths
         y = self._empty((arguments["tokens"], hidden), (hidden, 1), x.dtype)
         saved = self._empty((saved_rows, width), (width, 1), x.dtype)
-        arguments |= {"y": y.data_ptr(), "saved": saved.data_ptr(), "saved_rows": saved_rows, "saved_stride": 2 * width}
+        arguments["y"], arguments["saved"] = y.data_ptr(), saved.data_ptr()
+        arguments["saved_rows"], arguments["saved_stride"] = saved_rows, 2 * width
         self._run(program, call, arguments)
         return y, saved
 
@@ -232,20 +237,20 @@ class KernelBackend:
         *choices: Hashable,
     ) -> tuple[Program, Operands, dict[str, int]]:
         """The program, the experts as it takes them, and the arguments that both directions have."""
-        (tokens, top_k), (form, arguments) = ids.shape, operands.describe(experts)
-        most_tokens = self._class_of(ids)
-        key = op, most_tokens, top_k, x.dtype, ids.dtype, weights.dtype, call.headroom, form, choices
-        if (found := self._programs.get(key)) is None:
-            described = operands.operands_of(experts, x.dtype)
-            shapes = fused.Shapes(described.layer, most_tokens, top_k, ids.dtype == torch.int64, weights.itemsize == 4)
-            found = self._remember(key, (self._build(planner, op, x.dtype, call.headroom, shapes, *choices), described))
-        arguments |= {
+        tokens, top_k = ids.shape
+        arguments = {
             "tokens": tokens,
             "x": x.data_ptr(),
             "x_stride": 2 * x.stride()[0],
             "ids": ids.data_ptr(),
             "weights": weights.data_ptr(),
         }
+        form, most_tokens = operands.describe(experts, arguments), self._class_of(tokens, top_k)
+        key = op, most_tokens, top_k, x.dtype, ids.dtype, weights.dtype, call.headroom, form, choices
+        if (found := self._programs.get(key)) is None:
+            described = operands.operands_of(experts, x.dtype)
+            shapes = fused.Shapes(described.layer, most_tokens, top_k, ids.dtype == torch.int64, weights.itemsize == 4)
+            found = self._remember(key, (self._build(planner, op, x.dtype, call.headroom, shapes, *choices), described))
         return found[0], found[1], arguments
 
     def announce(self, op: str, call: Call) -> None:
@@ -281,10 +286,11 @@ class KernelBackend:
             finally:
                 self._outer_op = 0
 
-    def _class_of(self, slots: Tensor) -> int:
-        """The most tokens of the plan that serves these [T, K]."""
-        tokens, top_k = slots.shape
-        return min(size_class(tokens), self._topology.max_tokens or MAX_ROWS // top_k)
+    def _class_of(self, tokens: int, top_k: int) -> int:
+        """The most tokens of the plan that serves a call of these sizes."""
+        rounded = size_class(tokens, 2 if tokens <= _FEW_TOKENS else 3)
+        most = self._topology.max_tokens or MAX_ROWS // top_k
+        return rounded if rounded < most else most
 
     def _check_align(self, align: int) -> None:
         topology = self._topology

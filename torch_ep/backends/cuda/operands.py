@@ -50,11 +50,10 @@ def as_dense(name: str, tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def describe(experts: Experts) -> tuple[Hashable, dict[str, int]]:
-    """All that `operands_of` depends on besides the dtype, and the tensors' addresses."""
+def describe(experts: Experts, addresses: dict[str, int]) -> Hashable:
+    """All that `operands_of` depends on besides the dtype. Adds the tensors' own to `addresses`."""
     down = experts.down
     form: list[Hashable] = [down.shape, down.dtype, experts.activation, experts.interleaved, experts.fp8_activations]
-    addresses = {}
     for name in _TENSORS:
         if (tensor := getattr(experts, name)) is not None:
             address = addresses[name] = stored(name, tensor).data_ptr()
@@ -62,7 +61,7 @@ def describe(experts: Experts) -> tuple[Hashable, dict[str, int]]:
     if experts.gate_up_lora or experts.down_lora:
         form.append(_adapters_of(experts))
         addresses |= {name: stored(name, tensor).data_ptr() for name, tensor in factors_of(experts).items()}
-    return tuple(form), addresses
+    return tuple(form)
 
 
 def factors_of(experts: Experts) -> dict[str, Tensor]:
@@ -86,6 +85,7 @@ def _adapters_of(experts: Experts) -> tuple[Adapter | None, Adapter | None]:
 class Operands(NamedTuple):
     layer: Layer
     to_copy: dict[str, bool]  # the tensors that kernels cannot read in place, and whether to copy the transpose
+    row_widths: tuple[int, int]  # of a token, and of its pre-activations
 
     def copy(self, experts: Experts, addresses: dict[str, int]) -> list[Tensor]:
         """Points `addresses` at copies, which the caller holds until its kernels are queued."""
@@ -134,7 +134,8 @@ def operands_of(experts: Experts, dtype: torch.dtype) -> Operands:
         if step != 1 or misaligned or not (line_stride and expert_stride) or (is_bias and expert_stride != width):
             to_copy[name], line_stride, expert_stride = transposed, width, lines * width
         stacks.append(stack(name, width, lines, line_stride, expert_stride))
-    return Operands(Layer(variant, count, experts.activation, tuple(stacks), _adapters_of(experts)), to_copy)
+    layer = Layer(variant, count, experts.activation, tuple(stacks), _adapters_of(experts))
+    return Operands(layer, to_copy, (hidden, variant.pre_activations))
 
 
 def check_sum(name: str, total: Tensor, transposed: bool) -> None:

@@ -6,6 +6,7 @@ import functools
 import operator
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import numpy
@@ -46,6 +47,13 @@ class _Arguments(NamedTuple):
     pointers: int  # to those three
 
 
+@dataclass(slots=True)
+class _Map:
+    point: Callable[[int], tuple[Any, ...]]  # the driver's call that points it at an address
+    row: int  # of the program's matrix, for that address
+    address: int | None = None  # where it points
+
+
 class Program:
     """A plan on one rank, whose `facts` are fixed. Its device must be current, and only one thread may run it at once.
 
@@ -78,9 +86,11 @@ class Program:
         self._give(*self._pick(arguments))
         self._factors.dot(self._given, self._values)
         self._words[self._places] = self._value_words[self._halves]
-        for point, row in self._maps:
-            if (result := point(self._value_ints[row]))[0]:  # Only a failure pays for calling `check`.
-                check(result)
+        for each in self._maps:
+            if (address := self._value_ints[each.row]) != each.address:
+                each.address = None  # in case of an interrupt
+                check(each.point(address))
+                each.address = address
 
         if stream != self._stream:
             self._launchers = [self._launcher(index, stream) for index in range(len(self._kernels))]
@@ -88,7 +98,7 @@ class Program:
         launchers = self._traced() if _traces else self._launchers
         if runner is None:
             for launch in launchers:
-                if (result := launch())[0]:
+                if (result := launch())[0]:  # Only a failure pays for calling `check`.
                     check(result)
         else:
             runner.run([self._stage(indices, launchers) for indices in self.plan.stages()])
@@ -106,12 +116,12 @@ class Program:
         self._arguments = [_Arguments(*(next(addresses) for _ in row)) for row in sizes]
 
         rows: dict[_Terms, int] = {}  # of the matrix. Launches share many of their open values
-        self._maps = []
+        self._maps: list[_Map] = []
         for launch, where in zip(launches, self._arguments, strict=True):
             (ctypes.c_int64 * 3).from_address(where.pointers)[:] = [where.context, where.params, where.maps]
             for index, each in (launch.maps or {}).items():
                 row = rows.setdefault(tuple(_expand(each.address, known).items()), len(rows))
-                self._maps.append((tensor_maps.encode(where.maps + index * MAP_BYTES, each.shape), row))
+                self._maps.append(_Map(tensor_maps.encode(where.maps + index * MAP_BYTES, each.shape), row))
         places, halves = [], []
         for launch, where in zip(launches, self._arguments, strict=True):
             for address, kind, value in _fields(launch, where):

@@ -201,7 +201,9 @@ def _given(shapes: Shapes, *rows: str) -> Tokens:
 
 def _variant(builder: Builder, shapes: Shapes, backward: bool) -> Variant:
     layer, topology = shapes.layer, builder.topology
-    variant = layer.variant._replace(backward=backward, linked=topology.has_peers, borrows=balance.applies(topology, layer))
+    variant = layer.variant._replace(
+        backward=backward, linked=topology.has_peers, borrows=balance.applies(topology, layer)
+    )
     # The router weights' gradient reads the ring for the bias of `down`.
     return variant._replace(gathers=variant.can_gather and not topology.has_peers and not layer.has("down_bias"))
 

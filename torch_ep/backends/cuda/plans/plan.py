@@ -114,7 +114,7 @@ def _show(fields: Fields) -> str:
     return " ".join(f"{name}={one(value)}" for name, value in fields.items() if value)
 
 
-def size_class(size: int) -> int:
-    """The least number with three significant bits that is no smaller. So a plan is at most a quarter too large."""
-    step = max(size.bit_length() - 3, 0)
+def size_class(size: int, bits: int = 3) -> int:
+    """The least number with so many significant bits that is no smaller. With three it is at most a quarter larger."""
+    step = (size >> bits).bit_length()
     return -(-size >> step) << step

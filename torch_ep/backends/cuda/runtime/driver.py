@@ -113,5 +113,6 @@ def _primary_context(device: int) -> Any:
 
 def make_current(device: int) -> None:
     """Torch binds a thread to its context lazily, and the driver's calls do not."""
-    if not int(check(driver().cuCtxGetCurrent())):
+    failed, context = driver().cuCtxGetCurrent()
+    if failed or not int(context):
         check(driver().cuCtxSetCurrent(_primary_context(device)))
