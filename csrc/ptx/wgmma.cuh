@@ -27,6 +27,12 @@ EP_INLINE void wgmma_wait() {
 // Keeps the compiler from moving a use of `value` across the neighbouring instructions.
 EP_INLINE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 
+template <int kCount>
+EP_INLINE void pin(float (&values)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) pin(values[i]);
+}
+
 // An operand is 128-byte swizzled boxes of 64 lines. The low word of its descriptor holds the address and the 8192
 // bytes between boxes; the high word, which never changes, the swizzle and the 1024 bytes between groups of 8 lines.
 EP_INLINE u32 describe_operand(u32 address) { return (8192 >> 4) << 16 | (address & 0x3ffff) >> 4; }
@@ -46,6 +52,9 @@ constexpr u32 kDescriptorHigh = 1u << 30 | 1024 >> 4;
 #define EP_D160 EP_D144 ", %72, %73, %74, %75, %76, %77, %78, %79"
 #define EP_D176 EP_D160 ", %80, %81, %82, %83, %84, %85, %86, %87"
 #define EP_D192 EP_D176 ", %88, %89, %90, %91, %92, %93, %94, %95"
+#define EP_D224 EP_D192 ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111"
+#define EP_D256 \
+  EP_D224 ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 
 #define EP_BIND4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 #define EP_BIND16(i) EP_BIND4(i), EP_BIND4(i + 4), EP_BIND4(i + 8), EP_BIND4(i + 12)
@@ -63,6 +72,12 @@ constexpr u32 kDescriptorHigh = 1u << 30 | 1024 >> 4;
   if constexpr (kN == N && kSteps == 1) EP_STEPS(EP_STEP(N)); \
   if constexpr (kN == N && kSteps == 4) EP_STEPS(EP_STEP(N) EP_STEP(N) EP_STEP(N) EP_STEP(N))
 
+// The widest instruction binds more accumulators, so its other operands have other numbers.
+#define EP_WIDEST_STEP                                                                  \
+  "mov.b64 a, {x, %132}; mov.b64 b, {y, %132}; add.u32 x, x, %133; add.u32 y, y, %134;" \
+  "wgmma.mma_async.sync.aligned.m64n256k16.f32." EP_ELEMENT "." EP_ELEMENT " {" EP_D256 \
+  "}, a, b, 1, 1, 1, %130, %131;"
+
 // How far a descriptor moves for 16 of depth, in its units of 16 bytes: 32 bytes of a line or, transposed, 16 lines.
 constexpr u32 step_of(bool transposed) { return transposed ? 128 : 2; }
 
@@ -71,7 +86,7 @@ constexpr u32 step_of(bool transposed) { return transposed ? 128 : 2; }
 template <int kN, int kSteps, bool kTransposeA, bool kTransposeB>
 EP_INLINE void wgmma(float* d, u32 a, u32 b) {
   static_assert(kSteps == 1 || kSteps == 4);
-  static_assert(kN % 16 == 0 && kN >= 16 && kN <= 192);
+  static_assert(kN % 16 == 0 && kN >= 16 && (kN <= 192 || (kN == 256 && kSteps == 4)));
   EP_WGMMA(16);
   EP_WGMMA(32);
   EP_WGMMA(48);
@@ -84,6 +99,13 @@ EP_INLINE void wgmma(float* d, u32 a, u32 b) {
   EP_WGMMA(160);
   EP_WGMMA(176);
   EP_WGMMA(192);
+  if constexpr (kN == 256) {
+    asm volatile("{ .reg .b64 a, b; .reg .b32 x, y; mov.b32 x, %128; mov.b32 y, %129;" EP_WIDEST_STEP EP_WIDEST_STEP
+                     EP_WIDEST_STEP EP_WIDEST_STEP "}"
+                 : EP_BIND32(0), EP_BIND32(32), EP_BIND32(64), EP_BIND32(96)
+                 : "r"(a), "r"(b), "n"(int(kTransposeA)), "n"(int(kTransposeB)), "n"(kDescriptorHigh),
+                   "n"(step_of(kTransposeA)), "n"(step_of(kTransposeB)));
+  }
 }
 
 #define EP_FP8_STEP(add)                                                        \
@@ -100,19 +122,20 @@ EP_INLINE void wgmma_fp8(float* d, u32 a, u32 b) {
 
 #define EP_PASS4(i) "r"(a[i][0]), "r"(a[i][1]), "r"(a[i][2]), "r"(a[i][3])
 #define EP_REGISTER_STEP(N, a)                                                                      \
-  "mov.b64 b, {y, %81}; add.u32 y, y, 2;"                                                           \
+  "mov.b64 b, {y, %81}; add.u32 y, y, %83;"                                                         \
   "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." EP_ELEMENT "." EP_ELEMENT " {" EP_D##N "}, {" a \
-                                                                                           "}, b, 1, 1, 1, 0;"
+                                                                                           "}, b, 1, 1, 1, %82;"
 #define EP_WGMMA_REGISTERS(N)                                                                          \
   if constexpr (kN == N)                                                                               \
   asm volatile("{ .reg .b64 b; .reg .b32 y; mov.b32 y, %80;" EP_REGISTER_STEP(N, "%64, %65, %66, %67") \
                    EP_REGISTER_STEP(N, "%68, %69, %70, %71") EP_REGISTER_STEP(N, "%72, %73, %74, %75") \
                        EP_REGISTER_STEP(N, "%76, %77, %78, %79") "}"                                   \
                : EP_BIND32(0), EP_BIND32(32)                                                           \
-               : EP_PASS4(0), EP_PASS4(1), EP_PASS4(2), EP_PASS4(3), "r"(b), "n"(kDescriptorHigh))
+               : EP_PASS4(0), EP_PASS4(1), EP_PASS4(2), EP_PASS4(3), "r"(b), "n"(kDescriptorHigh),     \
+                 "n"(int(kTransposeB)), "n"(step_of(kTransposeB)))
 
 // d[64][kN] += a[64][64] * b[kN][64], with `a` as this thread's fragments of four steps.
-template <int kN>
+template <int kN, bool kTransposeB = false>
 EP_INLINE void wgmma_from_registers(float* d, const u32 (*a)[4], u32 b) {
   static_assert(kN % 16 == 0 && kN >= 16 && kN <= 128);
   EP_WGMMA_REGISTERS(16);

@@ -24,6 +24,7 @@ GEMMS = [
     Variant(*DEEPSEEK, matrix_bits=8),
     Variant(*DEEPSEEK, matrix_bits=4),
     Variant(*DEEPSEEK, matrix_bits=4, fp8_activations=True),
+    Variant(*FINE, gathers=True, on_chip=True),
 ]
 # Every layout, in both directions. Sizes, dtype, activation and gathering take turns among them.
 LAYOUTS = [
@@ -52,6 +53,10 @@ OTHER_VARIANTS = [
     Variant(*DEEPSEEK, dtype=FP16, matrix_bits=4, activation="relu2"),
     Variant(*GPT_OSS, matrix_bits=4, fp8_activations=True, interleaved=True),
     Variant(416, 160, dtype=FP16, matrix_bits=4, fp8_activations=True, activation="relu2", borrows=True),
+    Variant(*FINE, gathers=True, on_chip=True, dtype=FP16, activation="geglu", gate_up_transposed=True),
+    Variant(*FINE, gathers=True, on_chip=True, activation="relu2", down_transposed=True),
+    Variant(320, 136, gathers=True, on_chip=True),
+    Variant(64, 8, gathers=True, on_chip=True, dtype=FP16),
     Variant(*DEEPSEEK, backward=True, matrix_bits=8),
     Variant(*GPT_OSS, backward=True, matrix_bits=4, interleaved=True),
     Variant(*GPT_OSS, backward=True, dtype=FP16, matrix_bits=4, activation="relu2"),

@@ -5,6 +5,7 @@ import torch
 
 import torch_ep
 from torch_ep.backends.cuda.config import Variant
+from torch_ep.backends.cuda.plans import on_chip
 from torch_ep.ops import _groups
 
 pytestmark = pytest.mark.gpu
@@ -34,6 +35,7 @@ def test_the_same_bits_as_through_the_ring(monkeypatch, tokens, experts, transpo
     if transposed:
         matrices = [matrix.mT.contiguous().mT for matrix in matrices]
     layer = normal(tokens, 2 * HIDDEN)[:, HIDDEN:], ids, normal(tokens, 2), *matrices, normal(tokens, HIDDEN), frozen
+    monkeypatch.setattr(on_chip, "_pays", lambda work: False)  # That kernel has tests of its own.
     gathered, source = [], Variant.source
     monkeypatch.setattr(Variant, "source", lambda variant: gathered.append(variant.gathers) or source(variant))
     monkeypatch.setattr(_groups.current.scope, "groupless", {})  # so that it plans anew

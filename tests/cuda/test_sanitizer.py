@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -16,11 +17,12 @@ from tests.contract._setups import gin
 from tests.rails import _loopback
 from torch_ep.backends import cuda
 from torch_ep.backends.cuda.config import SMALL_KERNELS
+from torch_ep.backends.cuda.plans import on_chip
 from torch_ep.testing import run_ranks
 
 # Format, H and I. The quantised sizes end in short tiles and blocks.
 LAYERS = [(None, 128, 64), ("fp8", 400, 208), ("mxfp4", 416, 160)]
-KERNELS = {*SMALL_KERNELS, "forward", "forward_fp8", "forward_fp4", "forward_fp4_fp8", "backward"}
+KERNELS = {*SMALL_KERNELS, "forward", "forward_on_chip", "forward_fp8", "forward_fp4", "forward_fp4_fp8", "backward"}
 
 
 def every_op(rank, ranks, ranks_per_domain, layers, tokens, biased=True, headroom=100, max_tokens=0, lends=False):
@@ -60,6 +62,8 @@ def in_one_process():
     with cuda.trace_sms() as launches:
         run_ranks(every_op, 1, 1, None, LAYERS[:1], 3000, how="phases", device="cuda")  # several chunks and windows
         run_ranks(every_op, 1, 1, None, LAYERS[:1], 300, False, how="phases", device="cuda")  # gathers its tokens
+        with mock.patch.object(on_chip, "_pays", return_value=True):
+            run_ranks(every_op, 1, 1, None, LAYERS[:1], 300, False, how="phases", device="cuda")
         run_ranks(every_op, 2, 2, None, LAYERS, 70, how="phases", device="cuda")
         all_but_one = torch.cuda.get_device_properties(0).multi_processor_count - 1
         run_ranks(every_op, 1, 1, None, LAYERS, 20, True, all_but_one, how="phases", device="cuda")

@@ -23,6 +23,7 @@ from tests.rails._chunked import Chunked
 from torch_ep.backends import cuda
 from torch_ep.backends.cuda import portable
 from torch_ep.backends.cuda.config import Variant
+from torch_ep.backends.cuda.plans import on_chip
 from torch_ep.backends.cuda.runtime.compile import CSRC
 from torch_ep.cli._layers import Shape
 from torch_ep.testing import run_ranks
@@ -56,7 +57,9 @@ def with_loans_and_adapters(format, ranks):
 def alone_with_many_tokens(ranks):
     """It gathers its rows, and its sort begins with a histogram."""
     on = ranks(1)
-    _kit.verify(on, _kit.make(on, [2800], experts=2, top_k=3, **SIZES))
+    for stays in False, True:  # whether its activations stay on chip
+        with mock.patch.object(on_chip, "_pays", return_value=stays):
+            _kit.verify(on, _kit.make(on, [2800], experts=2, top_k=3, **SIZES))
 
 
 def alone_with_few_tokens(ranks):
@@ -124,4 +127,4 @@ def test_the_layers_launch_every_kernel_and_need_few_variants():
     variants = {call.args[0] for call in source.call_args_list}
     kinds = {(each.backward, each.matrix_bits, each.borrows, each.adapted) for each in variants}
     assert kinds == {(way, bits, both, both) for way in (False, True) for bits in (16, 8, 4) for both in (False, True)}
-    assert len(variants) == len(kinds) + 3  # the two that gather, and the one with FP8 activations
+    assert len(variants) == len(kinds) + 4  # the three that gather, and the one with FP8 activations

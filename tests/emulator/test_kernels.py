@@ -114,6 +114,12 @@ def test_few_tokens(gpu):
         assert_same_bits_among_few_tokens(Shape(600, 128, 64, 4, 2), name, [1, 20, 40], device=torch.device("cpu"))
 
 
+@runs("forward_on_chip backward", sms=4)
+def test_activations_that_stay_on_chip(gpu):
+    on = runner(1)
+    _kit.verify(on, _kit.make(on, [1400], experts=3, top_k=3, hidden=192, inner=136), saved_rows=1500)
+
+
 @runs("pack_adapters forward backward")
 def test_adapters(gpu):
     on = runner(2)

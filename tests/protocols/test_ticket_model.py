@@ -172,7 +172,8 @@ def prove_for_any_routing(model, order, windows):
 @pytest.mark.parametrize("ranks", [(0, 0), (16, 100), (8, 0), (0, 8)], ids=["plain", "adapted", "gate_up", "down"])
 @pytest.mark.parametrize("bits", [16, 8, 4])
 def test_the_rings_and_lags_of_real_plans(bits, ranks):
-    orders = set(map(order_of, real_plans(bits, ranks)))
+    # On chip, no task waits for another.
+    orders = {order_of(plan) for plan in real_plans(bits, ranks) if not launch_of(plan, "forward_on_chip")}
     for order in orders:
         prove_for_any_routing(*order)
     wrapping = {model for model, order, windows in orders if windows > 2 * dict(order)["ring"]}

@@ -48,6 +48,7 @@ class Variant(NamedTuple):
     gate_up_transposed: bool = False
     down_transposed: bool = False
     gathers: bool = False  # the source of the rows: this rank's memory, read in place, and not a ring of pulled rows
+    on_chip: bool = False  # a forward that gathers, and whose activations stay in registers between its two GEMMs
     linked: bool = False  # its rows come from peers too
     borrows: bool = False  # it can compute experts of other ranks too
     adapted: bool = False  # it takes adapters, of any r
@@ -63,6 +64,8 @@ class Variant(NamedTuple):
 
     @property
     def name(self) -> str:
+        if self.on_chip:
+            return "forward_on_chip"
         if self.fp8_rows and self.matrix_bits == 4:
             return "forward_fp4_fp8"
         return "backward" if self.backward else f"forward_fp{self.matrix_bits}" if self.cooperative else "forward"
@@ -82,7 +85,7 @@ class Variant(NamedTuple):
 
     @property
     def tile_rows(self) -> int:
-        return int(C.kCooperativeRows if self.cooperative else C.kTileRows)
+        return int(C.kCooperativeRows if self.cooperative or self.on_chip else C.kTileRows)
 
     @property
     def box(self) -> int:
@@ -100,7 +103,7 @@ class Variant(NamedTuple):
         if self.fp8_rows and self.matrix_bits == 4:
             return 5  # Both operands are narrow.
         narrow = self.intermediate < (_NARROW_LINKED if self.linked else _NARROW)
-        return 4 if self.cooperative or (narrow and not self.gathers) else 5
+        return 4 if self.cooperative or self.on_chip or (narrow and not self.gathers) else 5
 
     def source(self) -> Source:
         return Source.of(

@@ -20,7 +20,7 @@ SIGNATURE = {"tag": named("tag"), "code": named("code")}
 # `plan_few` wait last, so they must not follow one of them whose results they need.)
 _CHAINED = {"histogram", "sort", "publish", "quantize", "barrier", "plan", "finish", "dispatch"}
 _CHAINED |= {"forward", "forward_fp8", "forward_fp4", "backward", "balance", "lend", "await_lenders", "repay"}
-_CHAINED |= {"pack_adapters", "plan_few", "forward_fp4_fp8"}
+_CHAINED |= {"pack_adapters", "plan_few", "forward_fp4_fp8", "forward_on_chip"}
 _WITHOUT_STATUS = {"quantize", "pack_adapters"}  # In a call with no group, these never look at it.
 _COPY_STAGING = 8192  # bytes for each warp of a kernel that only copies, if the GPU has that much
 _STATIC_SHARED = 1024  # bytes: more than any small kernel declares

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from torch_ep.backends._contract import Needs
 from torch_ep.backends.cuda.config import Variant
-from torch_ep.backends.cuda.plans import balance, experts, products, steps
+from torch_ep.backends.cuda.plans import balance, experts, on_chip, products, steps
 from torch_ep.backends.cuda.plans.adapters import Adapters
 from torch_ep.backends.cuda.plans.balance import Balance
 from torch_ep.backends.cuda.plans.builder import Builder
@@ -42,7 +42,7 @@ def forward(way: Direct, shapes: Shapes, saves: bool) -> None:
         builder.compile_too.append(_variant(builder, shapes, backward=True).source())
 
     work = _workload(builder, variant, layer, tokens)
-    schedule = forward_schedule(work)
+    work, schedule = on_chip.choose(builder, work, _cluster_blocks(builder)) or (work, forward_schedule(work))
     few = not saves and steps.has_few_slots(builder, tokens, layer.experts, schedule.window_rows)
     slots = builder.buffer("slot_keys", tokens.slots * 4)
     order = None if few else steps.sort(builder, tokens._replace(weights={}), layer.experts, slots)
@@ -276,7 +276,7 @@ class _Gemm:
             "row_of": builder.buffer("row_of", domain_tokens * tokens.top_k * 4),
             "copy_of": builder.buffer("copy_of", domain_tokens * 4),
         }
-        row_step = C.kBox if variant.name == "forward_fp8" else 16
+        row_step = C.kBox if variant.name in ("forward_fp8", "forward_on_chip") else 16
         fields |= tables | {"tile_rows": variant.tile_rows, "row_step": row_step, "window_tiles": schedule.window_tiles}
         if order is None:
             steps.lay_out_few(builder, tokens, slots, self._layer.experts, **fields)
