@@ -1,5 +1,6 @@
 // The fused backward, on the forward's pipeline and under its rules. For each window it pulls x and dy, recomputes
 // the pre-activations if they were not kept, finds their gradient, pushes dx home, and sums the matrices' gradients.
+#include "moe/factor_gradient.cuh"
 #include "moe/hidden_gradient.cuh"
 #include "moe/products.cuh"
 #include "quantized/expander.cuh"
@@ -12,7 +13,6 @@ struct Choices : Layer, Expanding<EP_MATRIX_BITS> {
   static constexpr bool kGathers = EP_GATHERS;
   static constexpr int kGatheredColumns = kHidden;
   static constexpr bool kAdapted = EP_ADAPTED;
-  static constexpr u32 kSidePhases = kAdapted ? 1 << 1 | 1 << 4 : 0;
 };
 using T = Traits<Choices>;
 
@@ -30,10 +30,12 @@ struct Backward {
 
   EP_INLINE const Pass& pass() const { return p.pass; }
 
-  // The two terms whose rows a phase of side tasks narrows.
-  static EP_INLINE TermName narrowed(int phase, int which) {
-    return phase < kRecompute ? (which ? kFromDown : kIntoGateUp) : (which ? kFromGateUp : kIntoDown);
+  static EP_INLINE bool narrows(int phase) {
+    return T::kAdapted && (phase == kRecompute - 1 || phase == kTokenGrad - 1);
   }
+
+  // The first of the two terms that such a phase narrows for.
+  static EP_INLINE TermName narrowed(int phase) { return phase < kRecompute ? kIntoGateUp : kIntoDown; }
 
   EP_INLINE TermOfGemm term_of(const Task& task) const {
     if (task.phase == kRecompute) return {p.pass.terms[kIntoGateUp], kGateUpTiles<T>};
@@ -45,9 +47,9 @@ struct Backward {
     const Summary& summary = *p.pass.summary;
     const int narrow_lag = T::kAdapted ? p.pass.narrow_lag : 0, hidden_lag = narrow_lag + p.recompute_lag;
     const int last_lag = hidden_lag + p.lag + narrow_lag;
-    if (T::is_side(i)) {
-      const int slices = p.pass.terms[narrowed(i, 0)].slices + p.pass.terms[narrowed(i, 1)].slices;
-      return {slices, 0, 0, i < kRecompute ? 0 : hidden_lag + p.lag};
+    if (narrows(i)) {
+      return {tickets_for(p.pass, Narrowing<T>::parts(p.pass, narrowed(i))), 0, 0,
+              i < kRecompute ? 0 : hidden_lag + p.lag};
     }
     if (i == kRecompute) return {tickets_for(p.pass, kGateUpTiles<T>), summary.saved_tiles, 0, narrow_lag};
     if (i == kHiddenGrad) return {tickets_for(p.pass, kIntermediateTiles), 0, 0, hidden_lag};
@@ -73,11 +75,17 @@ struct Backward {
 
   EP_INLINE void describe(Task& task, const Window& window, int index) const {
     task.ring_slot = u32(task.window) % p.pass.ring_windows;
-    if (task.phase == kProducts) return Products<T>{context, p}.describe(task, window, index);
+    if (task.phase == kProducts) {
+      const Products<T> products{context, p};
+      products.describe(task, window, index);
+      if (is_thin(task)) FactorGradient<T>::describe(p.pass, task, products.of(task), index);
+      return;
+    }
     const int stages = task.phase == kTokenGrad ? (T::kTwoMaps ? 2 : 1) * kGateStages : kHiddenStages<T>;
     // A task whose sums nobody reads runs for its epilogue. One stage keeps its turn like any other's.
     const int unread = task.phase == kTokenGrad ? kWithoutDx : task.phase == kHiddenGrad ? kRecalled : 0;
     describe_rows(task, window, index, window.flags & unread ? 1 : stages);
+    if (narrows(task.phase)) task.stages = Narrowing<T>::stages(p.pass, narrowed(task.phase), task.m);
     task.flags = window.flags;
   }
 
@@ -108,9 +116,20 @@ struct Backward {
     return task.phase == kProducts ? Products<T>{context, p}.operands(task) : row_operands(task);
   }
 
-  EP_INLINE void load(Loader<T>& loader, const Task& task) const { loader.load(task, operands(task)); }
+  EP_INLINE void load(Loader<T>& loader, const Task& task) const {
+    if (narrows(uniform(task.phase))) return narrowing(task).load(loader);
+    if constexpr (T::kAdapted) {
+      if (uniform(task.phase == kProducts && is_thin(task))) return factor_gradient(task).load(loader);
+    }
+    loader.load(task, operands(task));
+  }
 
   EP_INLINE void run(const Multiplier<T>& multiplier, const Task& task, int number, Warpgroup warpgroup) const {
+    if (narrows(uniform(task.phase))) return narrowing(task).run(multiplier, number, warpgroup.index);
+    if constexpr (T::kAdapted) {
+      if (uniform(task.phase == kProducts && is_thin(task)))
+        return factor_gradient(task).run(multiplier, number, warpgroup.index);
+    }
     if (task.phase == kProducts) return Products<T>{context, p}.run(multiplier, task, number, warpgroup);
     const HiddenGradient<T> hidden{p, task};
     RowWords<T> words{warpgroup};
@@ -138,19 +157,6 @@ struct Backward {
     }
   }
 
-  // The gradient of `down_lora.b` needs the narrowed activations times their router weights, so that is what it
-  // narrows.
-  EP_INLINE void run_side(const Task& task, Warpgroup warpgroup) const {
-    const int number = side_task_number(p.pass, task), before = p.pass.terms[narrowed(task.phase, 0)].slices;
-    const TermName name = narrowed(task.phase, number >= before);
-    ElementRows rows = name == kIntoGateUp ? ElementRows{p.pass.token_ring, kHidden}
-                       : name == kFromDown ? ElementRows{p.grad_ring, kHidden}
-                       : name == kIntoDown ? ElementRows{p.weighted_ring, kIntermediate}
-                                           : ElementRows{p.hidden_ring, T::kPreWidth};
-    rows.first += (i64(task.ring_slot) * p.pass.window_rows + task.n) * rows.features;
-    Narrowing<T>(p.pass, task, warpgroup, p.pass.terms[name], number < before ? number : number - before).run(rows);
-  }
-
   // The last two phases only free a ring slot, unless they have used a carry.
   EP_INLINE void signal(const Task& task) const {
     int* done = counter(p.pass, task.phase, task.window);
@@ -159,6 +165,15 @@ struct Backward {
   }
 
  private:
+  EP_INLINE Narrowing<T> narrowing(const Task& task) const { return {p.pass, task, narrowed(task.phase)}; }
+
+  // Whether a product is the gradient of a factor.
+  EP_INLINE bool is_thin(const Task& task) const { return T::kAdapted && Products<T>{context, p}.of(task).thin.data; }
+
+  EP_INLINE FactorGradient<T> factor_gradient(const Task& task) const {
+    return {context, p, task, Products<T>{context, p}.of(task)};
+  }
+
   EP_INLINE void push_weight_gradients(const HiddenGradient<T>& hidden, const Task& task,
                                        const RowWords<T>& origins) const {
 #pragma unroll

@@ -16,9 +16,13 @@ struct Forward : ForwardRows<T> {
     pull_into(mover, own.source(p.pass.tokens), p.pass.token_ring, ring_row, rows);
   }
 
-  EP_INLINE void load(Loader<T>& loader, const Task& task) const { loader.load(task, operands(task)); }
+  EP_INLINE void load(Loader<T>& loader, const Task& task) const {
+    if (narrows(uniform(task.phase))) return narrowing(task).load(loader);
+    loader.load(task, operands(task));
+  }
 
   EP_INLINE void run(const Multiplier<T>& multiplier, const Task& task, int number, Warpgroup warpgroup) const {
+    if (narrows(uniform(task.phase))) return narrowing(task).run(multiplier, number, warpgroup.index);
     RowWords<T> origins{warpgroup};
     const auto locate = [&] { return operands(task); };
     const auto term = [&] { return term_of(task.phase); };

@@ -24,6 +24,7 @@ struct Fp4Forward : ForwardRows<T> {
   }
 
   EP_INLINE void load(Loader<T>& loader, const Task& task) const {
+    if (narrows(uniform(task.phase))) return narrowing(task).load(loader);
     const ExponentCopier<T> exponents(p.pass, task, operands(task));
     loader.load(task, operands(task), 0, [&](const Stage<T>& stage, int i) {
       exponents.copy(stage, i);
@@ -31,7 +32,8 @@ struct Fp4Forward : ForwardRows<T> {
     });
   }
 
-  EP_INLINE void run(const Multiplier<T>& multiplier, const Task& task, int, Warpgroup warpgroup) const {
+  EP_INLINE void run(const Multiplier<T>& multiplier, const Task& task, int number, Warpgroup warpgroup) const {
+    if (narrows(uniform(task.phase))) return narrowing(task).run(multiplier, number, warpgroup.index);
     RowWords<T> origins{warpgroup};
     origins.load(p.pass.origins, task);
     const u64 first = exponents_of<T>(p.pass, task, operands(task).a(0, warpgroup.index), warpgroup.lane() / 4);

@@ -11,12 +11,10 @@ struct Choices : Layer, ForwardChoices<EP_ADAPTED, Fp4Fp8Choices> {
 using T = Traits<Choices>;
 
 // A tile's rows as an adapter narrows them, in their first order.
-struct ReorderedRows : Fp8Rows {
-  EP_INLINE Vector fetch(int row, int feature) const {
-    const float* words = reinterpret_cast<const float*>(first + row * features);
-    const auto bits = [](const float* address) { return __float_as_uint(load_float_shared_by_sms(address)); };
-    return {{bits(words + word_place(feature / 4)), bits(words + word_place(feature / 4 + 1)),
-             bits(scales + feature / 128 * scale_stride + T::scale_place(row))}};
+struct ReorderedRows : StagedFp8Rows<T> {
+  static EP_INLINE Vector read(const Stage<T>& stage, u32 row, u32 feature) {
+    const auto word = [&](int i) { return at<u32>(stage, row, 4 * word_place(feature / 4 + i)); };
+    return expand_fp8(word(0), word(1), scale(stage, row, feature));
   }
 };
 
@@ -32,6 +30,7 @@ struct Fp4Fp8Forward : Fp8Rings<T> {
   }
 
   EP_INLINE void load(Loader<T>& loader, const Task& task) const {
+    if (narrows(uniform(task.phase))) return load_narrowing(loader, task);
     const ExponentCopier<T> exponents(p.pass, task, operands(task));
     const float* of_rows = row_scales(task.phase == kGateUp, task.ring_slot, 0) + task.n;
     loader.load(task, operands(task), task.width * 4, [&](const Stage<T>& stage, int i) {
@@ -42,11 +41,8 @@ struct Fp4Fp8Forward : Fp8Rings<T> {
     });
   }
 
-  EP_INLINE void run_side(const Task& task, Warpgroup warpgroup) const {
-    narrowing(task, warpgroup).run(ReorderedRows{fp8_rows_of(task)});
-  }
-
-  EP_INLINE void run(const Multiplier<T>& multiplier, const Task& task, int, Warpgroup warpgroup) const {
+  EP_INLINE void run(const Multiplier<T>& multiplier, const Task& task, int number, Warpgroup warpgroup) const {
+    if (narrows(uniform(task.phase))) return narrowing(task).run<ReorderedRows>(multiplier, number, warpgroup.index);
     RowWords<T> origins{warpgroup};
     if constexpr (!T::kAdapted) origins.load(p.pass.origins, task);
     const u64 first = exponents_of<T>(p.pass, task, operands(task).a(0, warpgroup.index), warpgroup.lane() / 4);

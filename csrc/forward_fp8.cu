@@ -18,6 +18,7 @@ struct Fp8Forward : Fp8Rings<T> {
 
   // Lanes 0 and 1 copy each part's first scale, and lane 2 the second part's last.
   EP_INLINE void load(Loader<T>& loader, const Task& task) const {
+    if (narrows(uniform(task.phase))) return load_narrowing(loader, task);
     const Box box = operands(task).a(0, lane_id() > 0);
     const int line = box.line + (lane_id() == 2) * (T::kPart - 1);
     const u32* of_matrix = scale_address<Format<8>>(scales_of<T>(p.pass, task.expert, box.map), task.expert, line, 0);
@@ -31,11 +32,8 @@ struct Fp8Forward : Fp8Rings<T> {
     });
   }
 
-  EP_INLINE void run_side(const Task& task, Warpgroup warpgroup) const {
-    narrowing(task, warpgroup).run(fp8_rows_of(task));
-  }
-
-  EP_INLINE void run(const Multiplier<T>& multiplier, const Task& task, int, Warpgroup warpgroup) const {
+  EP_INLINE void run(const Multiplier<T>& multiplier, const Task& task, int number, Warpgroup warpgroup) const {
+    if (narrows(uniform(task.phase))) return narrowing(task).run<StagedFp8Rows<T>>(multiplier, number, warpgroup.index);
     const Pass& pass = p.pass;
     const int own_row = WarpOutput<T>(warpgroup, task).first_row() + warpgroup.lane();
     const int origin = own_row < task.rows ? pass.origins[task.first_row + own_row] : 0;

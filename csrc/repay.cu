@@ -58,7 +58,11 @@ EP_INLINE void repay_product(const RepayParams& p, const Product& product, int f
       const int m = patch % across * kPatchFeatures + word / 2 * 8;
       if (n >= product.n || m >= product.m) continue;
       const int own = expert % p.local_experts;
-      if (p.carries) {
+      if (p.carries && product.thin.data) {  // A factor's carry is made of patches too.
+        float* carry = carry_tile(p.carries, own * p.carry_tiles, product, 0, 0) + i64(patch) * kPatchFloats;
+#pragma unroll
+        for (int i = 0; i < 8; ++i) add_to(carry + (4 * i + quarter) * 4 + word, sums[word][i]);
+      } else if (p.carries) {
         add_to_carry(carry_tile(p.carries, own * p.carry_tiles, product, n, m), n, m, sums[word]);
       } else if (product.thin.data) {
 #pragma unroll

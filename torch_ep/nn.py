@@ -111,7 +111,7 @@ class Experts(torch.nn.Module):
             raise ValueError(f"scale must be finite in float32, got {scale}")
         if dtype not in (torch.float32, self.down_proj.dtype):
             raise TypeError(f"dtype must be torch.float32 or that of the matrices, {self.down_proj.dtype}, got {dtype}")
-        if isinstance(matrices, str) or not matrices:
+        if isinstance(matrices, str) or not isinstance(matrices, Collection) or not matrices:
             raise ValueError(f'matrices must be a list of "gate_up", "down" or both, got {matrices!r}')
         for name in matrices:
             check_choice("each of matrices", name, *_ADAPTERS)

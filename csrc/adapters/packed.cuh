@@ -11,10 +11,12 @@ namespace ep {
 // Word `word` of a lane's share of a fragment has two neighbours of depth, in this line.
 EP_INLINE int fragment_line(int lane, int word) { return lane / 4 + word % 2 * 8; }
 
-// A factor that narrows is [slice][step]. Its lines are ranks. A sum does not care for the order of its depth, so a
-// lane has 8 neighbouring features in every two steps, which it loads from a row at once.
-EP_INLINE int narrowing_steps(int features) { return EP_CEIL_DIV(features, kBox) * (kBox / 16); }
+// A factor that narrows is [slice][step of 16 features]. Its lines are ranks, in an order that leaves each lane two
+// neighbours of `low`.
+EP_INLINE int narrowing_rank(int slice, int lane, int word) { return slice * kSliceRanks + lane / 4 * 2 + word % 2; }
 
+// A sum does not care for the order of its depth, so a lane has 8 neighbouring features in every two steps, which it
+// reads from a row at once.
 EP_INLINE int narrowing_feature(int step, int lane, int word) {
   return step / 2 * 32 + lane % 4 * 8 + step % 2 * 4 + word / 2 * 2;
 }

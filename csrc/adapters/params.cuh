@@ -14,7 +14,7 @@ struct Factor {
   int features;
   int rank;
   int offset;     // bytes, within a packed expert
-  int fragments;  // in one
+  int boxes;      // of kBox features, that it is padded to
   int tile;       // 0 if it narrows. If it widens: the features in a tile of its GEMM
   int paired;     // the two parts of a tile are gates and their ups, which lie half of the features apart
   int fp4_order;  // it narrows rows that `store_for_fp4` has stored

@@ -31,6 +31,7 @@ class Widening {
         await_copies<0>();
         if constexpr (kContended) fence_shared_proxy();
         warpgroup_.sync();
+        if constexpr (kStagesFactor) own_[0] = *staged_factor(0), own_[1] = *staged_factor(1);
         if constexpr (kRowsAreA) {
           add_by_rows(acc);
         } else if constexpr (kContended) {
@@ -45,7 +46,10 @@ class Widening {
 
  private:
   static constexpr int kFragments = 2 * T::kPart / 16;  // of a tile and a slice
-  static constexpr bool kKeepsFactor = !T::kExpands;    // in registers, through the main loop
+  // A warp's own operand is fetched before the main loop too, unless that would make ptxas spill. The MXFP4 loops have
+  // no register for it, but their few rows leave room behind `low`.
+  static constexpr bool kKeepsFactor = !T::kExpands && !(kRowsAreA && T::kBorrows);
+  static constexpr bool kStagesFactor = T::kCooperative && !kRowsAreA;
   // The other warpgroup's main loop keeps the tensor cores busy, and every instruction waits for its place there.
   static constexpr bool kContended = !T::kCooperative && !T::kExpands;
 
@@ -53,6 +57,11 @@ class Widening {
   static EP_INLINE int swizzled(int piece) { return piece ^ (piece >> 3 & 1); }
 
   EP_INLINE char* staging() const { return shared<T>().transposed[warpgroup_.index]; }
+
+  EP_INLINE Vector* staged_factor(int half) const {
+    static_assert((T::kRows * 2 + 2 * kWarpgroupThreads) * sizeof(Vector) <= Shared<T>::kTransposeBytes);
+    return reinterpret_cast<Vector*>(staging()) + T::kRows * 2 + half * kWarpgroupThreads + warpgroup_.thread;
+  }
 
   // One operand goes to shared memory, since all warps need it. The other is each warp's own.
   template <bool kShared, bool kOwn>
@@ -74,7 +83,6 @@ class Widening {
             kRowsAreA ? static_cast<const void*>(factor + i) : low + (valid ? i / 2 : 0) * width + i % 2 * 8;
         copy_piece(shared_address(staging()) + (kRowsAreA ? i : swizzled(i)) * sizeof(Vector), source, valid);
       }
-      commit_copies();
     }
     if constexpr (kOwn) {
 #pragma unroll
@@ -89,10 +97,15 @@ class Widening {
           }
         } else {
           const int fragment = T::kCooperative * warpgroup_.index * 8 + i * 4 + warpgroup_.warp();
-          own_[i] = load_shared_by_sms(factor + fragment * 32 + lane);
+          if constexpr (kStagesFactor) {
+            copy_piece(shared_address(staged_factor(i)), factor + fragment * 32 + lane, true);
+          } else {
+            own_[i] = load_shared_by_sms(factor + fragment * 32 + lane);
+          }
         }
       }
     }
+    if constexpr (kShared) commit_copies();
   }
 
   EP_INLINE void add_at_once(Accumulators<T>& acc) const {

@@ -63,6 +63,23 @@ class Loader {
     load(task, operands, 0, [](const Stage<T>&, int) {});
   }
 
+  // For a task with loads of its own: `issue(stage, i, maps)`, in one lane, brings `bytes` into the i-th of `stages`.
+  template <class Issue>
+  EP_INLINE void fill(int stages, int bytes, Issue issue) {
+#pragma unroll 1
+    for (int i = 0; i < stages; ++i) {
+      mbarrier_wait(context_, stage_.empty(), stage_.parity ^ 1);
+      if constexpr (T::kHasExtras) mbarrier_arrive(stage_.full());
+      if (elect()) {
+        mbarrier_expect(stage_.full(), bytes);
+        issue(stage_, i, maps_);
+        *const_cast<volatile int*>(&control<T>().issued) = issued_ + 1;
+      }
+      ++issued_;
+      stage_.advance();
+    }
+  }
+
  private:
   const Context& context_;
   const Pass& pass_;

@@ -101,6 +101,16 @@ class Multiplier {
     }
   }
 
+  // The turn for the cluster's `number`-th task. It may be passed on once that task's last stage has been awaited.
+  EP_INLINE void await_turn(int number) const {
+    mbarrier_wait(context_, shared_address(&control<T>().turn[warpgroup_.index]),
+                  (number / 2 + 1 + warpgroup_.index) & 1);
+  }
+
+  EP_INLINE void pass_turn() const {
+    if (warpgroup_.lane() == 0) mbarrier_arrive(shared_address(&control<T>().turn[warpgroup_.index ^ 1]));
+  }
+
   // Waits for a stage, and returns its descriptor.
   EP_INLINE u32 await(const Stage<T>& stage) const {
     const u32 operands = describe_operand(stage.a());
@@ -128,8 +138,7 @@ class Multiplier {
   template <Layout kLayout, int kGrain, class Prepare>
   EP_INLINE void run(Accumulators<T>& acc, const Task& task, int number, int skipped, Prepare prepare) const {
     acc.pin_all();
-    mbarrier_wait(context_, shared_address(&control<T>().turn[warpgroup_.index]),
-                  (number / 2 + 1 + warpgroup_.index) & 1);
+    await_turn(number);
     // Up to 128 rows, a stage takes as long as its matrix takes to arrive. A finer grain would only cost compile time.
     by_width<T, kGrain, (kGrain < 32 ? 32 : kGrain)>(task, [&](auto width, Stage<T> stage, int stages) {
       loop<kLayout, width.kValue>(acc, stage, stages, skipped, prepare);
@@ -175,7 +184,7 @@ class Multiplier {
       } while (next());
     }
     // The other warpgroup may queue its first steps behind these last ones.
-    if (warpgroup_.lane() == 0) mbarrier_arrive(shared_address(&control<T>().turn[warpgroup_.index ^ 1]));
+    pass_turn();
     wgmma_wait<0>();
     release(previous);
   }

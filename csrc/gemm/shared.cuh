@@ -16,18 +16,14 @@ constexpr int kPullWarps = 2;
 // The scheduler stays this many stages ahead of the loader: enough to hide a ticket's latency, and too few to hoard.
 constexpr int kLookahead = 7;
 
-// Side tasks count as no stages, so the scheduler counts them apart. This many of a cluster's may be unfinished.
 template <class T>
-constexpr int kSideTasks = T::kSidePhases ? 4 : 0;
-
-template <class T>
-constexpr int kQueue = T::kSidePhases ? 32 : 16;
+constexpr int kQueue = 16;
 
 struct alignas(16) Task {
   int phase;  // 0: there are no more
   int window;
   int expert;
-  int first_stage;  // stages of all earlier tasks, modulo two laps. For a side task: its place in `side_done`
+  int first_stage;  // stages of all earlier tasks, modulo two laps
   int m;            // this block's tile of features
   int n;            // the tile's first row within the window (for a product, its first column)
   int width;        // N of the wgmma
@@ -40,7 +36,7 @@ struct alignas(16) Task {
 
 template <class T>
 struct SharedControl {
-  static_assert(kLookahead + T::kStages + 4 + 2 * kSideTasks<T> <= kQueue<T>,
+  static_assert(kLookahead + T::kStages + 4 <= kQueue<T>,
                 "a task is overwritten only when no warp can still be reading it");
 
   Task tasks[kQueue<T>];
@@ -50,10 +46,8 @@ struct SharedControl {
   u64 empty[T::kStages];
   u64 task_ready[kQueue<T>];
   u64 turn[2];
-  u64 side_done[kSideTasks<T> ? kSideTasks<T> : 1];  // only the scheduler's block uses its own
   u64 pulled[kGemmThreads / 32 + kPullWarps];
-  int issued;      // stages that the loader has begun
-  int side_tasks;  // that the scheduler has begun, which has no register left for the count
+  int issued;  // stages that the loader has begun
   int windows;
   int4 phases[kCounters];
 };

@@ -27,9 +27,6 @@ struct Defaults {
   // Adapters add their terms to the GEMMs.
   static constexpr bool kAdapted = false;
 
-  // A bit for each phase of *side tasks*. Such a task takes no stages and no turn, and both warpgroups share it.
-  static constexpr u32 kSidePhases = 0;
-
   // Of one value, as TMA loads it.
   static constexpr int kMatrixBits = 16;
   static constexpr int kRowBits = 16;
@@ -58,8 +55,6 @@ struct Traits : Choices {
   static constexpr int kRowSlabs = kStageDepth * Choices::kRowBits / 8 / kLineBytes;
   static constexpr int kSlabBytes = kRows * kLineBytes;
   static constexpr int kStageBytes = 2 * kPartBytes + kRowSlabs * kSlabBytes;
-
-  static EP_INLINE bool is_side(int phase) { return Choices::kSidePhases >> phase & 1; }
 };
 
 }  // namespace ep

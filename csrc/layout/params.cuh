@@ -336,14 +336,18 @@ struct Repeats {
 // and then `b`. Back from one, they are `b` and then `a`, transposed.
 enum TermName { kIntoGateUp, kIntoDown, kFromDown, kFromGateUp, kTerms };
 
-constexpr int kMostRanks = 128;
-constexpr int kSliceRanks = 16;  // r is padded to *slices* of this many
+constexpr int kSliceRanks = 16;     // r is padded to *slices* of this many
+constexpr int kThinSlices = 2;      // that one task narrows, or sums the gradient of
+constexpr int kThinFeatures = 256;  // of a factor's gradient, that a block sums at once,
+constexpr int kThinSweeps = 2;      // and how often it does so in one task
 
 struct Term {
   u16* low_ring;  // [ring][window_rows][padded r], in the slots of the rows that it narrows
   int narrowing;  // where each factor begins in a packed expert, in bytes
   int widening;
   int slices;  // 0 if the call has no such term
+  int map;     // of the rows that it narrows,
+  int stages;  // and how many stages that takes
   float scale;
 };
 
@@ -448,6 +452,7 @@ enum Map {
   kSpareDown,
   kLowDeep,  // of the first term, and the others' follow
   kLastLowDeep = 18,
+  kWeightedRing,
   kMaps
 };
 

@@ -5,11 +5,9 @@
 
 namespace ep {
 
-// With adapters, a phase of side tasks narrows the rows before each GEMM.
 template <bool kWithAdapters, class Base>
 struct ForwardChoices : Base {
   static constexpr bool kAdapted = kWithAdapters;
-  static constexpr u32 kSidePhases = kAdapted ? 1 << 1 | 1 << 3 : 0;
 };
 
 template <class T>
@@ -25,6 +23,9 @@ struct ForwardOrder {
 
   EP_INLINE const Tokens& tokens_of(int) const { return p.pass.tokens; }
 
+  // With adapters, a phase before each GEMM narrows its rows, for the term `phase / 2`.
+  static EP_INLINE bool narrows(int phase) { return T::kAdapted && phase % 2; }
+
   // Whether a phase reads tokens, and not activations.
   static EP_INLINE bool reads_tokens(int phase) { return T::kAdapted ? phase <= kGateUp : phase == kGateUp; }
 
@@ -35,7 +36,7 @@ struct ForwardOrder {
 
   EP_INLINE Phase phase(int i) const {
     const int lag = (i > kGateUp ? p.lag : 0) + (T::kAdapted ? i / 2 * p.pass.narrow_lag : 0);
-    return {T::is_side(i) ? term_of(i).term.slices : tickets_for(p.pass, term_of(i).tiles), 0, 0, lag};
+    return {tickets_for(p.pass, narrows(i) ? Narrowing<T>::parts(p.pass, i / 2) : term_of(i).tiles), 0, 0, lag};
   }
 
   EP_INLINE Goal pull_goal(int w, int lane) const {
@@ -45,7 +46,7 @@ struct ForwardOrder {
   // Lane 0 waits for the phase before. Where that only narrows a GEMM's rows, lane 2 waits for the rows themselves.
   // Lane 1 waits until GEMM 1's place in the activation ring has been read.
   EP_INLINE Goal goal(const Place& place, const Window&, int lane) const {
-    const int back = lane == 0 ? 1 : T::kAdapted && lane == 2 && !T::is_side(place.phase) ? 2 : 0;
+    const int back = lane == 0 ? 1 : T::kAdapted && lane == 2 && !narrows(place.phase) ? 2 : 0;
     const int overwritten = lane == 1 && place.phase == kGateUp ? place.window - p.activation_windows : -1;
     return finished<T>(p.pass, back ? place.phase - back : kDownward, back ? place.window : overwritten);
   }
@@ -53,25 +54,11 @@ struct ForwardOrder {
   EP_INLINE void describe(Task& task, const Window& window, int index) const {
     const bool first = reads_tokens(task.phase);
     describe_rows(task, window, index, first ? kHiddenStages<T> : kIntermediateStages);
+    if (narrows(task.phase)) task.stages = Narrowing<T>::stages(p.pass, task.phase / 2, task.m);
     task.ring_slot = u32(task.window) % (first ? p.pass.ring_windows : p.activation_windows);
   }
 
-  // For a side task: its ring, the features of a row there, and its own first row.
-  struct RowsToNarrow {
-    const u16* ring;
-    int features;
-    i64 first;
-  };
-
-  EP_INLINE RowsToNarrow rows_to_narrow(const Task& task) const {
-    const bool first = reads_tokens(task.phase);
-    return {first ? p.pass.token_ring : p.activation_ring, first ? kHidden : kIntermediate,
-            i64(task.ring_slot) * p.pass.window_rows + task.n};
-  }
-
-  EP_INLINE Narrowing<T> narrowing(const Task& task, Warpgroup warpgroup) const {
-    return {p.pass, task, warpgroup, term_of(task.phase).term, side_task_number(p.pass, task)};
-  }
+  EP_INLINE Narrowing<T> narrowing(const Task& task) const { return {p.pass, task, task.phase / 2}; }
 
   EP_INLINE Operands<T> operands(const Task& task) const {
     return task.phase == kGateUp ? gate_up_operands<T>(task) : Operands<T>::of(task, kDownLayout, kDown, kHiddenRing);

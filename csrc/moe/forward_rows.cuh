@@ -18,11 +18,6 @@ struct ForwardRows : ForwardOrder<T> {
     }
   }
 
-  EP_INLINE void run_side(const Task& task, Warpgroup warpgroup) const {
-    const auto [ring, features, first] = this->rows_to_narrow(task);
-    this->narrowing(task, warpgroup).run(ElementRows{ring + first * features, features});
-  }
-
  private:
   EP_INLINE void write_activations(Warpgroup warpgroup, const Output<T>& output, const Task& task) const {
     const Pass& pass = p.pass;

@@ -63,7 +63,6 @@ struct Products {
     }
     const Product& product = of(task);
     if (is_borrowed<T>(p.pass, task.expert)) return send_to_lender(acc, task, warpgroup);
-    if (T::kAdapted && product.thin.data) return write_thin(acc, task, warpgroup);
     if (product.sums) return add_to_sums(acc, task, warpgroup);
     const int m = task.m * kTileFeatures, stride = product.m;
     u16* out = product.out + (i64(task.expert) * product.n + task.n) * stride + m;
@@ -72,9 +71,9 @@ struct Products {
     });
   }
 
- private:
   EP_INLINE const Product& of(const Task& task) const { return p.products[task.flags & kIndexMask]; }
 
+ private:
   EP_INLINE void send_to_lender(const Accumulators<T>& acc, const Task& task, Warpgroup warpgroup) const {
     const Product& product = of(task);
     const Loan& loan = p.pass.spares.loans->borrowed[task.expert - p.pass.spares.first];
@@ -90,22 +89,6 @@ struct Products {
         const int further = half * kBox / kPatchFeatures;
         if (first + further >= across) continue;
         store_streaming(patch + further * kPatchFloats, as_vector(sums));
-      }
-    }
-  }
-
-  // It has too few lines to be worth turning through shared memory.
-  EP_INLINE void write_thin(const Accumulators<T>& acc, const Task& task, Warpgroup warpgroup) const {
-    const Product& product = of(task);
-    const int m = task.m * kTileFeatures + warpgroup.warp() * 16 + warpgroup.lane() / 4, n = warpgroup.lane() % 4 * 2;
-#pragma unroll
-    for (int j = 0; j < kMostRanks / 8; ++j) {
-      if (8 * j >= product.n) break;
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        const int half = i / 4, feature = m + half * kBox + i / 2 % 2 * 8, line = n + 8 * j + i % 2;
-        if (feature < product.m && line < product.n)
-          store(product.thin, thin_place(product, task.expert, line, feature), acc.sum[half][4 * j + i % 4]);
       }
     }
   }

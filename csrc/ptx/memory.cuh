@@ -71,12 +71,6 @@ EP_INLINE Vector load_shared_by_sms(const void* address) {
   return v;
 }
 
-EP_INLINE uint2 load_pair_shared_by_sms(const void* address) {
-  uint2 pair;
-  asm volatile("ld.global.cg.v2.u32 {%0, %1}, [%2];" : "=r"(pair.x), "=r"(pair.y) : "l"(address) : "memory");
-  return pair;
-}
-
 EP_INLINE float load_float_shared_by_sms(const float* address) {
   float value;
   asm volatile("ld.global.cg.f32 %0, [%1];" : "=f"(value) : "l"(address) : "memory");

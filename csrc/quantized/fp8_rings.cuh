@@ -2,8 +2,22 @@
 #pragma once
 
 #include "moe/forward_order.cuh"
+#include "ptx/narrow.cuh"
 
 namespace ep {
+
+// The rows in a stage of a narrowing. Their scales are in the stage's extras, a line for each 128 features.
+template <class T>
+struct StagedFp8Rows : StagedRows<T> {
+  static EP_INLINE float scale(const Stage<T>& stage, u32 row, u32 feature) {
+    return stage.extras().rows[feature / T::kStageDepth * StagedRows<T>::kRows + T::scale_place(row)];
+  }
+
+  static EP_INLINE Vector read(const Stage<T>& stage, u32 row, u32 feature) {
+    const uint2 values = StagedRows<T>::template at<uint2>(stage, row, feature);
+    return expand_fp8(values.x, values.y, scale(stage, row, feature));
+  }
+};
 
 template <class T>
 struct Fp8Rings : ForwardOrder<T> {
@@ -15,11 +29,20 @@ struct Fp8Rings : ForwardOrder<T> {
     return (tokens ? p.token_scales : p.activation_scales) + line * p.pass.window_rows;
   }
 
-  // Of a side task.
-  EP_INLINE Fp8Rows fp8_rows_of(const Task& task) const {
-    const auto [ring, features, first] = this->rows_to_narrow(task);
-    const float* scales = row_scales(this->reads_tokens(task.phase), task.ring_slot, 0) + task.n;
-    return {reinterpret_cast<const char*>(ring) + first * features, features, scales, p.pass.window_rows};
+  // Past the last line of scales the rows read as zeros, so that line serves again.
+  EP_INLINE void load_narrowing(Loader<T>& loader, const Task& task) const {
+    const Narrowing<T> narrowing = this->narrowing(task);
+    const bool tokens = this->reads_tokens(task.phase);
+    const float* scales = row_scales(tokens, task.ring_slot, 0) + narrowing.first_row();
+    const int bytes = EP_CEIL_DIV(narrowing.rows(), 16) * 16 * 4;
+    const int last = (tokens ? kHiddenStages<T> : kIntermediateStages) - 1;
+    narrowing.load(loader, 2 * bytes, [&](const Stage<T>& stage, int i) {
+#pragma unroll
+      for (int line = 0; line < 2 && bytes > 0; ++line) {
+        bulk_load(shared_address(stage.extras().rows + line * StagedRows<T>::kRows),
+                  scales + min(2 * i + line, last) * p.pass.window_rows, bytes, stage.full());
+      }
+    });
   }
 
   // `change(staging, bytes)` may change the values on their way.

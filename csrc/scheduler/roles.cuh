@@ -3,7 +3,6 @@
 //   goal(place, window, lane), pull_goal(w, lane)  what a task, or a pull, waits for
 //   describe(task, window, index)        a ticket's tile; `m` counts clusters
 //   pull(mover, ...) or tokens_of(map), operands(task), load(loader, task), run(multiplier, task, ...), signal(task)
-//   run_side(task, warpgroup)            if it has side tasks
 #pragma once
 
 #include "comm/spares.cuh"
@@ -115,27 +114,11 @@ EP_INLINE void schedule_tasks(const Context& context, const Program& program) {
     await(context, program.goal(place, window, lane_anew()));
     Task task = {place.phase, place.window, window.expert, int(stages % (2 * T::kStages))};
     program.describe(task, window, place.index);
-    if constexpr (T::kSidePhases) {
-      if (T::is_side(place.phase)) {
-        const u32 side_tasks = uniform(lane_id() == 0 ? control<T>().side_tasks++ : 0);
-        task.first_stage = side_tasks % kSideTasks<T>, task.stages = 0;
-        mbarrier_wait(context, shared_address(&control<T>().side_done[task.first_stage]),
-                      ~side_tasks / kSideTasks<T> & 1);
-        // Once for each warpgroup that takes its own tasks, which also keeps their turns in order.
-        if (!T::kCooperative) publish_task<T>(pass, task, number++);
-      }
-    }
     publish_task<T>(pass, task, number);
     stages += task.stages;
   }
   // One for each warpgroup that takes its own tasks. A task that nobody awaited could arrive after its block has left.
   for (int i = 0; i < 2 / T::kWarpgroupsPerTask; ++i) publish_task<T>(pass, Task{}, number + i);
-}
-
-// One thread tells the scheduler that its warp or warpgroup reads this side task no more.
-template <class T>
-EP_INLINE void leave_side_task(const Task& task) {
-  mbarrier_arrive_in_cluster(in_block(shared_address(&control<T>().side_done[task.first_stage]), 0));
 }
 
 template <class T, class Program>
@@ -144,10 +127,6 @@ EP_INLINE void load_tasks(const Context& context, const Program& program, const 
   for (int number = 0;; ++number) {
     const Task task = await_task<T>(context, number);
     if (uniform(task.phase) == 0) return;
-    if (T::is_side(uniform(task.phase))) {
-      if (lane_id() == 0) leave_side_task<T>(task);
-      continue;
-    }
     // Other SMs wrote the rings with ordinary stores, and TMA reads them through another proxy.
     fence_global_proxy();
     program.load(loader, task);
@@ -168,20 +147,10 @@ template <class T, class Program>
 EP_INLINE void compute_tasks(const Context& context, const Program& program, Warpgroup warpgroup) {
   const Multiplier<T> multiplier(context, program.pass(), warpgroup);
   constexpr int kStep = 2 / T::kWarpgroupsPerTask;
-  for (int number = T::kCooperative ? 0 : warpgroup.index, turns_missed = 0;; number += kStep) {
+  for (int number = T::kCooperative ? 0 : warpgroup.index;; number += kStep) {
     const Task& task = await_task<T>(context, number);
     if (uniform(task.phase) == 0) return;
-    if constexpr (T::kSidePhases) {
-      if (T::is_side(uniform(task.phase))) {
-        // Made anew, or ptxas works this thread's addresses out before the loop, and spills to keep them.
-        program.run_side(task, Warpgroup(warpgroup.index));
-        warpgroup.sync();
-        if (warpgroup.thread == 0) program.signal(task), leave_side_task<T>(task);
-        turns_missed += kStep;
-        continue;
-      }
-    }
-    program.run(multiplier, task, number - turns_missed, warpgroup);
+    program.run(multiplier, task, number, warpgroup);
     warpgroup.sync();
     if (warpgroup.thread == 0) program.signal(task);
   }
@@ -199,10 +168,7 @@ EP_INLINE bool set_up(const Context& context, const Program& program) {
   }
   if (i < kQueue<T>) mbarrier_init(shared_address(&c.task_ready[i]), 1);
   if (i < 2) mbarrier_init(shared_address(&c.turn[i]), warps);
-  if (i < kSideTasks<T>) {  // In each block both warpgroups leave a side task, and the loader leaves each copy of it.
-    mbarrier_init(shared_address(&c.side_done[i]), (2 + 2 / T::kWarpgroupsPerTask) * program.pass().cluster_blocks);
-  }
-  if (i == 0) c.issued = c.side_tasks = 0;
+  if (i == 0) c.issued = 0;
   fence_mbarrier_init();
   // Three warps read at once, the first of them in `enter`.
   await_previous_kernel();

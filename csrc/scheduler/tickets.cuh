@@ -50,8 +50,7 @@ struct Goal {
 template <class T>
 EP_INLINE Goal finished(const Pass& pass, int phase, int w) {
   const int at = max(w, 0), tickets = tickets_before<T>(pass, phase, at + 1) - tickets_before<T>(pass, phase, at);
-  const int each =
-      phase == kPull ? !T::kGathers : pass.cluster_blocks * (T::is_side(phase) ? 2 : T::kWarpgroupsPerTask);
+  const int each = phase == kPull ? !T::kGathers : pass.cluster_blocks * T::kWarpgroupsPerTask;
   return {counter(pass, phase, at), tickets * (w < 0 ? 0 : each)};
 }
 
@@ -128,6 +127,7 @@ class Steps {
       const int before = tickets_before<T>(pass_, p, min(max(w, 0), windows));
       ends_[p] = ends_[p - 1] + tickets_before<T>(pass_, p, min(max(w + 1, 0), windows)) - before;
       start += before;
+      if (kPhases > 5 && p == 3) __syncwarp();  // or ptxas begins all phases at once, and spills
     }
 #pragma unroll
     for (int p = 0; p < kPhases; ++p) ends_[p] += start;

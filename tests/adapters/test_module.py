@@ -64,6 +64,7 @@ def test_each_matrix_may_have_a_rank_and_a_scale_of_its_own():
         ({"scale": "2"}, TypeError, "scale must be a number, got '2'"),
         ({"dtype": torch.float16}, TypeError, "dtype must be torch.float32 or .* got torch.float16"),
         ({"matrices": "down"}, ValueError, "matrices must be a list of .* got 'down'"),
+        ({"matrices": iter(["gate_up"])}, ValueError, "matrices must be a list of .* got <list_iterator"),
         ({"matrices": ["gate_up", "up"]}, ValueError, "must be one of 'gate_up', 'down', got 'up'"),
         ({"matrices": ["gate_up", "down"]}, ValueError, "down has an adapter already"),
     ],

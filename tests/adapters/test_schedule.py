@@ -5,10 +5,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.adapters._layers import check, make, step, verify
+from tests.adapters._layers import Case, check, make, step, verify
 from tests.contract import _kit
 from tests.contract._setups import over, phases
-from tests.cuda._plans import launches_by
+from tests.cuda._plans import backward_plan, launches_by, layer_of
+from torch_ep.backends.cuda.topology import Topology
 
 
 @over(phases(1))
@@ -40,3 +41,16 @@ def test_on_one_or_two_sms_every_ring_wraps_twice_and_no_bit_changes(on, case, s
     ((narrow, wide),) = on(_on_few_sms, layer, sms)
     check(on, layer, [narrow])
     _kit.assert_same_bits(narrow, wide)
+
+
+@over(phases(1))
+@pytest.mark.parametrize("format", ["", "fp8"])
+def test_factors_that_take_several_stages_sweeps_and_tasks(on, format):
+    """Each of those ends short, and the two terms of a narrowing task differ in their slices."""
+    verify(on, make(on, Case((40, 9), format), [150], experts=2, hidden=1168, inner=272))
+
+
+def test_the_backward_of_qwen3_30b_keeps_its_rings_small():
+    plan = backward_plan(Topology(), layer_of(128, 2048, 768, ranks=(16, 16)), 8192, 8, trained=False, saved_all=True)
+    assert sum(size for name, size in plan.buffers.items() if "ring" in name) < 450 * 2**20
+    assert plan.buffers["carries"] < 2**20

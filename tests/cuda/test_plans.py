@@ -62,12 +62,12 @@ def test_no_group():
     assert_expected_inline(
         fused(NO_GROUP),
         """\
-forward buffers: status=40 starts=72 sorted=65536 slot_keys=32768 result_slots=32768*tokens summary=40 windows=704
+forward buffers: status=40 slot_keys=32768 starts=72 sorted=65536 result_slots=32768*tokens summary=36 windows=704
     counters=672 origins=32768 token_ring=62914560 activation_ring=40108032
   sort<<<32, 1024, 644>>>; plan<<<65, 128, 404>>> early; forward<<<130, 384, 232448>>> cluster=2 early; finish<<<130,
     768, 0>>> early
 backward buffers: status=40 starts=72 sorted=65536 slot_keys=32768 result_slots=32768*tokens row_weights=32768
-    summary=40 windows=608 counters=576 origins=32768 token_ring=297271296 carries=19070976 scalars=32768
+    summary=36 windows=608 counters=576 origins=32768 token_ring=297271296 carries=19070976 scalars=32768
     grad_ring=297271296 hidden_ring=222953472 weighted_ring=111476736 dot_ring=1741824
   sort<<<32, 1024, 644>>>; plan<<<65, 128, 404>>> early; backward<<<130, 384, 232448>>> cluster=2 early; finish<<<130,
     768, 0>>> early
@@ -99,12 +99,12 @@ dispatch_backward buffers:
   barrier<<<1, 128, 0>>> waits
   combine<<<130, 512, 131072>>>; barrier<<<1, 128, 0>>> waits
   finish<<<130, 768, 0>>>
-forward buffers: slot_keys=32768 summary=40 windows=1888 counters=1856 origins=262144 row_of=262144 copy_of=32768
+forward buffers: slot_keys=32768 summary=36 windows=1888 counters=1856 origins=262144 row_of=262144 copy_of=32768
     copies_of_tokens=16777216 token_ring=62914560 activation_ring=40108032
   sort<<<32, 1024, 5124>>>; publish<<<98, 1024, 0>>> early; barrier<<<1, 128, 0>>> early waits
   plan<<<65, 128, 1300>>>; forward<<<130, 384, 232448>>> cluster=2 early; barrier<<<1, 128, 0>>> early waits
   finish<<<130, 768, 0>>>
-backward buffers: slot_keys=32768 row_weights=262144 summary=40 windows=1056 counters=1024 origins=262144 row_of=262144
+backward buffers: slot_keys=32768 row_weights=262144 summary=36 windows=1056 counters=1024 origins=262144 row_of=262144
     copy_of=32768 copies_of_tokens=16777216 token_ring=297271296 carries=19070976 copies_of_grads=16777216
     grad_ring=297271296 hidden_ring=222953472 weighted_ring=111476736 dot_ring=1741824
   sort<<<32, 1024, 5124>>>; publish<<<98, 1024, 0>>> early; barrier<<<1, 128, 0>>> early waits
@@ -148,14 +148,14 @@ dispatch_backward buffers:
   combine<<<130, 512, 131072>>>; barrier<<<1, 128, 0>>> waits
   finish<<<130, 768, 0>>>; exchange<<<1, 128, 0>>> waits
   finish<<<130, 768, 0>>>; finish<<<130, 768, 0>>> early
-forward buffers: slot_keys=65536 histograms=23552 summary=40 windows=1888 counters=1856 origins=262144 row_of=262144
+forward buffers: slot_keys=65536 histograms=23552 summary=36 windows=1888 counters=1856 origins=262144 row_of=262144
     copy_of=32768 copies_of_tokens=16777216 token_ring=62914560 activation_ring=40108032
   route<<<2, 1024, 0>>>; pack<<<130, 512, 131072>>>; exchange<<<1, 128, 0>>> waits
   histogram<<<46, 1024, 512>>>; sort<<<46, 1024, 7172>>> early; barrier<<<1, 128, 0>>> early waits
   plan<<<129, 128, 1300>>>; forward<<<130, 384, 232448>>> cluster=2 early; barrier<<<1, 128, 0>>> early waits
   finish<<<130, 768, 0>>>; exchange<<<1, 128, 0>>> waits
   finish<<<130, 768, 0>>>
-backward buffers: slot_keys=65536 histograms=23552 row_weights=262144 summary=40 windows=1056 counters=1024
+backward buffers: slot_keys=65536 histograms=23552 row_weights=262144 summary=36 windows=1056 counters=1024
     origins=262144 row_of=262144 copy_of=32768 copies_of_tokens=16777216 token_ring=297271296 carries=19070976
     copies_of_grads=16777216 grad_ring=297271296 hidden_ring=222953472 weighted_ring=111476736 dot_ring=1741824
   route<<<2, 1024, 0>>>; pack<<<130, 512, 131072>>>; pack<<<130, 512, 131072>>>; exchange<<<1, 128, 0>>> waits
@@ -171,14 +171,14 @@ def test_one_token_on_fp8_experts_that_may_be_lent():
     assert_expected_inline(
         fused(BALANCED, layer_of(L, H, I, bits=8), tokens=1),
         """\
-forward buffers: slot_keys=32 loans=432 spares=9439744 summary=40 windows=1952 counters=1920 origins=262144
+forward buffers: slot_keys=32 loans=432 spares=9439744 summary=36 windows=1952 counters=1920 origins=262144
     row_of=262144 copy_of=32768 copies_of_tokens=8650752 token_ring=122683392 activation_ring=70778880
     token_scales=3833856 activation_scales=2211840
   sort<<<1, 128, 1540>>>; quantize<<<1, 1024, 0>>> early; balance<<<1, 128, 15016>>> early waits
   plan<<<5, 256, 1460>>>; lend<<<130, 512, 0>>> early; await_lenders<<<1, 128, 0>>> early waits
   forward_fp8<<<130, 384, 232448>>> cluster=2 early; barrier<<<1, 128, 0>>> early waits
   finish<<<2, 768, 0>>>
-backward buffers: slot_keys=32 loans=432 spares=9439744 row_weights=262144 summary=40 windows=1120 counters=1088
+backward buffers: slot_keys=32 loans=432 spares=9439744 row_weights=262144 summary=36 windows=1120 counters=1088
     origins=262144 row_of=262144 copy_of=32768 copies_of_tokens=16777216 token_ring=330301440 copies_of_grads=16777216
     grad_ring=330301440 hidden_ring=247726080 dot_ring=1935360
   sort<<<1, 128, 1540>>>; publish<<<1, 1024, 0>>> early; balance<<<1, 128, 15016>>> early waits
@@ -194,21 +194,21 @@ def test_a_whole_forward_with_adapters_on_mxfp4_experts():
     assert_expected_inline(
         whole(forward_plan(NO_GROUP, layer, T, K)),
         """\
-buffers: status=40 starts=72 sorted=65536 slot_keys=32768 adapters=1835008 result_slots=32768*tokens summary=40
+buffers: status=40 slot_keys=32768 starts=72 sorted=65536 adapters=1835008 result_slots=32768*tokens summary=36
     windows=704 counters=672 origins=32768 token_ring=132120576 low_ring_into_gate_up=1032192 activation_ring=49545216
 
 sort<<<32, 1024, 644>>>
-  op=6 ids={data=ids wide=True count=8*tokens chunk=256 chunks=32 experts=16 domains=1 domain_slots=2147483647}
+  op=6 ids={data=ids wide=True count=8*tokens experts=16 chunk=256 chunks=32 domains=1 domain_slots=2147483647}
     starts=starts sorted=sorted slots=slot_keys warps=8
-pack_adapters<<<112, 1024, 0>>> early
-  op=6 factors=[{features=2048 expert_stride=32768 feature_stride=1 rank_stride=2048 rank=16 fragments=128
+pack_adapters<<<28, 1024, 0>>> early
+  op=6 factors=[{features=2048 expert_stride=32768 feature_stride=1 rank_stride=2048 rank=16 boxes=32
     source={data=gate_up_lora_a} fp4_order=True}, {features=1536 expert_stride=24576 feature_stride=16 rank_stride=1
-    rank=16 offset=65536 fragments=96 source={data=gate_up_lora_b} tile=256 paired=True}] packed=adapters stride=114688
+    rank=16 offset=65536 boxes=24 source={data=gate_up_lora_b} tile=256 paired=True}] packed=adapters stride=114688
     experts=16
 plan<<<65, 128, 404>>> early
-  op=6 starts=starts sorted=sorted local_experts=16 domains=1 rank_slots=8192 align=1 capacity=-1 top_k=8 tile_rows=128
-    row_step=16 window_tiles=12 saved_rows=saved_rows summary=summary windows=windows counters=counters origins=origins
-    load=load computed=computed
+  op=6 starts=starts sorted=sorted local_experts=16 domains=1 rank_slots=8192 align=1 capacity=-1 top_k=8
+    saved_rows=saved_rows load=load computed=computed summary=summary windows=windows counters=counters origins=origins
+    tile_rows=128 row_step=16 window_tiles=12
 forward_fp4<<<130, 384, 232448>>> cluster=2 early
   op=6 pass={summary=summary windows=windows counters=counters origins=origins results=result_slots tokens={region=x
     stride=x_stride} repeats={} token_ring=token_ring saved=saved scales=[{data=gate_up_scales expert_stride=98304
@@ -216,8 +216,8 @@ forward_fp4<<<130, 384, 232448>>> cluster=2 early
     columns=2048}, {data=down_scales expert_stride=49152 stride=24 lines=2048 columns=768}] activation={alpha=1.0
     limit=inf} rank_slots=8192 top_k=8 cluster_blocks=2 row_box=64 window_rows=1536 ring_windows=21 pull_shift=3
     opening_tickets=780 narrow_lag=7 adapters=adapters adapter_stride=114688 terms=[{low_ring=low_ring_into_gate_up
-    slices=1 scale=1.0 widening=65536}, {}, {}, {}]} saved_rows=saved_rows activation_ring=activation_ring
-    activation_windows=21 lag=23
+    slices=1 map=3 stages=8 scale=1.0 widening=65536}, {}, {}, {}]} saved_rows=saved_rows
+    activation_ring=activation_ring activation_windows=21 lag=23
   map 0: gate_up (1024, 768, 16, 1024, 1572864, 64, 128, True, False)
   map 1: gate_up+786432 (1024, 768, 16, 1024, 1572864, 64, 128, True, False)
   map 2: down (384, 2048, 16, 384, 786432, 64, 128, True, False)
@@ -235,34 +235,33 @@ def test_a_whole_backward_with_adapters_and_loans():
     assert_expected_inline(
         whole(backward_plan(BALANCED, layer, T, K, trained=False)),
         """\
-buffers: slot_keys=32768 adapters=1835008 loans=432 spares=19103744 row_weights=262144 summary=40 windows=1120
-    counters=1088 origins=262144 row_of=262144 copy_of=32768 copies_of_tokens=16777216 token_ring=330301440
-    carries=2162688 copies_of_grads=16777216 grad_ring=330301440 hidden_ring=247726080 weighted_ring=123863040
-    dot_ring=1935360 low_ring_into_down=2580480 low_ring_from_down=2580480
+buffers: slot_keys=32768 adapters=1835008 loans=432 spares=19103744 row_weights=262144 summary=36 windows=1952
+    counters=1920 origins=262144 row_of=262144 copy_of=32768 copies_of_tokens=16777216 token_ring=125829120
+    carries=294912 copies_of_grads=16777216 grad_ring=125829120 hidden_ring=94371840 weighted_ring=47185920
+    dot_ring=737280 low_ring_into_down=983040 low_ring_from_down=983040
 
 sort<<<32, 1024, 5124>>>
-  op=7 ids={data=ids wide=True count=8*tokens chunk=256 chunks=32 experts=128 domains=1 domain_slots=2147483647}
+  op=7 ids={data=ids wide=True count=8*tokens experts=128 chunk=256 chunks=32 domains=1 domain_slots=2147483647}
     weights={data=weights wide=True} starts=workspace+2304 sorted=workspace+3072 slots=slot_keys warps=8 pass_flags=3
 publish<<<98, 1024, 0>>> early
   op=7 copies=[{source=x stride=x_stride target=workspace+68608}, {source=grad stride=grad_stride
     target=workspace+4262912}] tokens=tokens row_bytes=4096
-pack_adapters<<<112, 1024, 0>>> early
-  op=7 factors=[{features=768 expert_stride=12288 feature_stride=1 rank_stride=768 rank=16 fragments=48
+pack_adapters<<<28, 1024, 0>>> early
+  op=7 factors=[{features=768 expert_stride=12288 feature_stride=1 rank_stride=768 rank=16 boxes=12
     source={data=down_lora_a}}, {features=2048 expert_stride=32768 feature_stride=16 rank_stride=1 rank=16 offset=24576
-    fragments=128 source={data=down_lora_b}}, {features=768 expert_stride=12288 feature_stride=1 rank_stride=768 rank=16
-    offset=90112 fragments=48 source={data=down_lora_a} tile=128}] packed=adapters stride=114688 experts=16
-    in_group=True
+    boxes=32 source={data=down_lora_b}}, {features=768 expert_stride=12288 feature_stride=1 rank_stride=768 rank=16
+    offset=90112 boxes=12 source={data=down_lora_a} tile=128}] packed=adapters stride=114688 experts=16 in_group=True
 balance<<<1, 128, 15016>>> early waits
   op=7 barrier={timeout_ns=timeout_ns flags=512 own_flags=workspace+512 rounds=workspace+256 tag=16 last_step=1
-    signature={tag=tag code=code terms=3418403591} signatures=1792 own_signatures=workspace+1792} starts=2304
+    signature={tag=tag code=code terms=3914483520} signatures=1792 own_signatures=workspace+1792} starts=2304
     loans=loans prices={barrier=827 shelve=465 repay=896 borrow=233 fetch=1757} local_experts=16 domains=1
     spare_experts=2 backward=True
 
 plan<<<33, 256, 1460>>>
   op=7 starts=2304 sorted=3072 local_experts=16 domains=1 rank_slots=8192 align=1 capacity=-1 row_of=row_of
-    copy_of=copy_of top_k=8 tile_rows=192 row_step=16 window_tiles=21 saved_rows=saved_rows loans=loans spare_experts=2
-    summary=summary windows=windows counters=counters origins=origins weights={data=row_weights wide=True} backward=True
-    least_windows=True
+    copy_of=copy_of top_k=8 saved_rows=saved_rows loans=loans spare_experts=2 weights={data=row_weights wide=True}
+    backward=True least_windows=True summary=summary windows=windows counters=counters origins=origins tile_rows=192
+    row_step=16 window_tiles=8
 lend<<<130, 512, 0>>> early
   op=7 loans=loans shelves=workspace+8457216 shelf_bytes=9551872 tensors=[{source=gate_up expert_stride=6291456
     width=6291456 lines=1}, {source=down expert_stride=3145728 offset=6291456 width=3145728 lines=1}, {source=adapters
@@ -276,36 +275,38 @@ backward<<<130, 384, 232448>>> cluster=2 early
     stride=4096 copies=copies_of_tokens} repeats={row_of=row_of copy_of=copy_of room=4096} token_ring=token_ring
     saved=saved spares={loans=loans shelves=8457216 experts=spares stride=9551872 pieces=292 first=16
     adapters=spares+9437184} activation={alpha=1.0 limit=inf} rank_slots=8192 top_k=8 cluster_blocks=2 row_box=96
-    window_rows=4032 ring_windows=20 pull_shift=3 opening_tickets=390 narrow_lag=3 adapters=adapters
-    adapter_stride=114688 terms=[{}, {low_ring=low_ring_into_down slices=1 scale=1.0}, {low_ring=low_ring_from_down
-    slices=1 scale=1.0 narrowing=24576 widening=90112}, {}]} grads={region=4262912 stride=4096 copies=copies_of_grads}
-    scalars=127318016 row_weights=row_weights grad_ring=grad_ring hidden_ring=hidden_ring weighted_ring=weighted_ring
-    dot_ring=dot_ring carries=carries carry_tiles=22 products=[{thin={data=d_down_lora_a} a_map=9 b_map=17 m=768 n=16},
-    {thin={data=d_down_lora_b} thin_transposed=True a_map=8 b_map=16 m=2048 n=16 first_task=3 first_tile=6
-    first_owed=12288}, {first_task=2147483647}, {first_task=2147483647}, {first_task=2147483647},
-    {first_task=2147483647}, {first_task=2147483647}, {first_task=2147483647}] product_tasks=11 recompute_lag=4 lag=4
-    inboxes=37112832 inbox_floats=45056
+    window_rows=1536 ring_windows=20 pull_shift=3 opening_tickets=390 narrow_lag=3 adapters=adapters
+    adapter_stride=114688 terms=[{}, {low_ring=low_ring_into_down slices=1 map=19 stages=6 scale=1.0},
+    {low_ring=low_ring_from_down slices=1 map=5 stages=16 scale=1.0 narrowing=24576 widening=90112}, {}]}
+    grads={region=4262912 stride=4096 copies=copies_of_grads} scalars=127318016 row_weights=row_weights
+    grad_ring=grad_ring hidden_ring=hidden_ring weighted_ring=weighted_ring dot_ring=dot_ring carries=carries
+    carry_tiles=3 products=[{thin={data=d_down_lora_a} a_map=9 b_map=17 m=768 n=16}, {thin={data=d_down_lora_b}
+    thin_transposed=True a_map=8 b_map=16 m=2048 n=16 first_task=1 first_tile=1 first_owed=12288},
+    {first_task=2147483647}, {first_task=2147483647}, {first_task=2147483647}, {first_task=2147483647},
+    {first_task=2147483647}, {first_task=2147483647}] product_tasks=3 recompute_lag=4 lag=4 inboxes=37112832
+    inbox_floats=45056
   map 0: gate_up (4096, 768, 16, 4096, 6291456, 128, 64, True, False)
   map 1: gate_up+3145728 (4096, 768, 16, 4096, 6291456, 128, 64, True, False)
   map 2: down (1536, 2048, 16, 1536, 3145728, 128, 64, True, False)
   map 12: spares (4096, 768, 2, 4096, 9551872, 128, 64, True, False)
   map 13: spares+3145728 (4096, 768, 2, 4096, 9551872, 128, 64, True, False)
   map 14: spares+6291456 (1536, 2048, 2, 1536, 9551872, 128, 64, True, False)
-  map 3: token_ring (4096, 4032, 20, 4096, 16515072, 128, 96, True, False)
-  map 4: hidden_ring (3072, 4032, 20, 3072, 12386304, 128, 96, True, False)
-  map 5: grad_ring (4096, 4032, 20, 4096, 16515072, 128, 96, True, False)
-  map 6: token_ring (4096, 4032, 20, 4096, 16515072, 128, 64, True, False)
-  map 7: hidden_ring (3072, 4032, 20, 3072, 12386304, 128, 64, True, False)
-  map 8: grad_ring (4096, 4032, 20, 4096, 16515072, 128, 64, True, False)
-  map 9: weighted_ring (1536, 4032, 20, 1536, 6193152, 128, 64, True, False)
-  map 16: low_ring_into_down (32, 4032, 20, 32, 129024, 128, 64, True, False)
-  map 17: low_ring_from_down (32, 4032, 20, 32, 129024, 128, 64, True, False)
+  map 3: token_ring (4096, 1536, 20, 4096, 6291456, 128, 96, True, False)
+  map 4: hidden_ring (3072, 1536, 20, 3072, 4718592, 128, 96, True, False)
+  map 5: grad_ring (4096, 1536, 20, 4096, 6291456, 128, 96, True, False)
+  map 6: token_ring (4096, 1536, 20, 4096, 6291456, 128, 64, True, False)
+  map 7: hidden_ring (3072, 1536, 20, 3072, 4718592, 128, 64, True, False)
+  map 8: grad_ring (4096, 1536, 20, 4096, 6291456, 128, 64, True, False)
+  map 9: weighted_ring (1536, 1536, 20, 1536, 2359296, 128, 64, True, False)
+  map 19: weighted_ring (1536, 1536, 20, 1536, 2359296, 128, 96, True, False)
+  map 16: low_ring_into_down (32, 1536, 20, 32, 49152, 32, 64, True, False)
+  map 17: low_ring_from_down (32, 1536, 20, 32, 49152, 32, 64, True, False)
 barrier<<<1, 128, 0>>> early waits
   op=71 timeout_ns=timeout_ns flags=512 own_flags=workspace+512 rounds=workspace+256 tag=16 last_step=1
 
 repay<<<130, 768, 0>>>
   op=7 loans=loans inboxes=workspace+37112832 inbox_floats=45056 products=[{thin={data=d_down_lora_a} a_map=9 b_map=17
-    m=768 n=16}, {thin={data=d_down_lora_b} thin_transposed=True a_map=8 b_map=16 m=2048 n=16 first_task=3 first_tile=6
+    m=768 n=16}, {thin={data=d_down_lora_b} thin_transposed=True a_map=8 b_map=16 m=2048 n=16 first_task=1 first_tile=1
     first_owed=12288}] local_experts=16
 finish<<<130, 768, 0>>> early
   op=7 fills=[{data=d_down_lora_a bytes=393216 value=-1}, {data=d_down_lora_b bytes=1048576 value=-1}, {data=d_x

@@ -94,11 +94,11 @@ WRONG_DATA = {
     "a window with no task lets two others share a slot": backward(
         (1, 1, 0, 1, 1), ring=2, lag=1, gathers=True, saved=5, products=False
     ),
-    "a side task does not wait for its rows": without_wait(ADAPTED_FORWARD, "narrow_activations", "gate_up"),
-    "GEMM 1 does not wait for its side tasks": without_wait(ADAPTED_FORWARD, "gate_up", "narrow_tokens"),
-    "GEMM 2 does not wait for its side tasks": without_wait(ADAPTED_FORWARD, "down", "narrow_activations"),
-    "GEMM 1 waits for its rows through side tasks that it lacks": without_wait(ONLY_DOWN, "gate_up", "pull"),
-    "the products do not wait for the side tasks": without_wait(ADAPTED_BACKWARD, "products", "narrow_hidden"),
+    "a narrowing does not wait for its rows": without_wait(ADAPTED_FORWARD, "narrow_activations", "gate_up"),
+    "GEMM 1 does not wait for its narrowing": without_wait(ADAPTED_FORWARD, "gate_up", "narrow_tokens"),
+    "GEMM 2 does not wait for its narrowing": without_wait(ADAPTED_FORWARD, "down", "narrow_activations"),
+    "GEMM 1 waits for its rows through a narrowing that it lacks": without_wait(ONLY_DOWN, "gate_up", "pull"),
+    "the products do not wait for the narrowing": without_wait(ADAPTED_BACKWARD, "products", "narrow_hidden"),
     "the ring of narrowed tokens is one slot short": one_slot_short(ADAPTED_FORWARD, "narrow_tokens"),
     "the ring of narrowed activations is one slot short": one_slot_short(ADAPTED_FORWARD, "narrow_activations"),
     "the ring of narrowed gradients is one slot short": one_slot_short(ADAPTED_BACKWARD, "narrow_hidden"),
@@ -204,13 +204,13 @@ def test_a_real_ring_must_be_longer_than_its_lags(make_plan, ring, lags):
 
 
 @pytest.mark.parametrize("make_plan", [forward_plan, backward_plan])
-def test_a_real_plan_needs_every_slot_and_every_wait_for_a_side_task(make_plan):
+def test_a_real_plan_needs_every_slot_and_every_wait_for_a_narrowing(make_plan):
     phases, _ = _real(make_plan)
     first, second = (name for name in phases if name.startswith("narrow"))
     faults = [one_slot_short(phases, name) for name, phase in phases.items() if phase.ring]
-    for side in first, second:
-        following = list(phases)[list(phases).index(side) + 1]
-        faults += [without_wait(phases, side, *phases), without_wait(phases, following, side)]
+    for narrowing in first, second:
+        following = list(phases)[list(phases).index(narrowing) + 1]
+        faults += [without_wait(phases, narrowing, *phases), without_wait(phases, following, narrowing)]
     for fault in faults:
         with pytest.raises(Violation, match="wrong data"):
             prove(fault)

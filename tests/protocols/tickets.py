@@ -28,7 +28,7 @@ def _both(first, second):
 
 
 def forward(tiles, ring, activation_ring, lag, narrow_lag=0, narrows=(False, False), gathers=False):
-    """`tiles` are each window's. `narrows` says which GEMMs have an adapter, and so a phase of side tasks before."""
+    """`tiles` are each window's. `narrows` says which GEMMs have an adapter, and so a phase of narrowing before."""
     first, second = (tuple(count * each for count in tiles) for each in narrows)
     inputs, activations = ("pull", "narrow_tokens"), ("gate_up", "narrow_activations")
     slot_is_free = _after("down", back=activation_ring)

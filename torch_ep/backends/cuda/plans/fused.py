@@ -163,9 +163,7 @@ def backward(
     }
     if adapters:
         common["terms"] = adapters.terms(rows, rows)
-        for name, term in enumerate(common["terms"]):
-            if term:
-                rings[C.kLowDeep + name] = gemm.ring(term["low_ring"], term["slices"] * C.kSliceRanks, C.kBox)
+        rings |= adapters.maps(common["terms"], gemm.ring, params["weighted_ring"])
     gemm.launch(C.BackwardParams, params | (loans.inboxes() if loans else {}), rings)
     builder.barrier(C.kHomeward)
     if loans and wanted.listed:

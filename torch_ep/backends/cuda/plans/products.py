@@ -16,7 +16,7 @@ class Products(NamedTuple):
     listed: list[Fields]
     outputs: list[Output]
     tasks: int  # for each window
-    tiles: int
+    tiles: int  # in a carry
     owed_floats: int  # what all take in an inbox
 
     @property
@@ -53,8 +53,13 @@ def wanted(layer: Layer, needs: Needs, summed: tuple[str, ...], cluster_blocks: 
             outputs.append(Output(address, layer.experts * m * n * (4 if wide else 2)))
         places = {"first_task": tasks, "first_tile": tiles, "first_owed": owed}
         listed.append({**target, "a_map": m_map, "b_map": n_map, "m": m, "n": n, **places})
-        m_tiles, n_tiles = ceil_div(m, C.kTileFeatures), ceil_div(n, C.kTileRows)
-        tasks += ceil_div(m_tiles, cluster_blocks) * n_tiles
-        tiles += m_tiles * n_tiles
+        if name in factors:
+            sweeps = ceil_div(m, cluster_blocks * C.kThinFeatures)
+            tasks += ceil_div(sweeps, C.kThinSweeps) * ceil_div(n, C.kThinSlices * C.kSliceRanks)
+            tiles += ceil_div(owed_floats(n, m), C.kTileFeatures * C.kTileRows)
+        else:
+            m_tiles, n_tiles = ceil_div(m, C.kTileFeatures), ceil_div(n, C.kTileRows)
+            tasks += ceil_div(m_tiles, cluster_blocks) * n_tiles
+            tiles += m_tiles * n_tiles
         owed += owed_floats(n, m)
     return Products(listed, outputs, tasks, tiles, owed)

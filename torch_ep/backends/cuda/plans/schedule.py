@@ -1,6 +1,6 @@
 """How long the windows, lags and rings of the GEMM kernels are. These set speed and memory, never a bit of a result.
 
-The exception is the backward's window, where float32 sums are carried, which is therefore a constant.
+The exception is the backward's window, where float32 sums are carried, which therefore depends on the kernel alone.
 """
 
 import math
@@ -11,6 +11,8 @@ from torch_ep.backends.cuda.runtime.structs import C
 from torch_ep.backends.cuda.topology import ceil_div
 
 _BACKWARD_WINDOW_TILES = 21
+_ADAPTED_WINDOW_TILES = 8
+_ADAPTED_WINDOW_WORK = 12 * 2**20  # tiles * H * I
 _RING_BYTES = 2**30  # the backward shortens its lags to stay near this
 _PULL_BYTES = 32768  # per ticket
 _HANDOVER_STAGES = 24  # from a task's ticket to its signal, beyond its own main loop
@@ -64,7 +66,7 @@ class Workload(NamedTuple):
         return self.sms * (1 + _HANDOVER_STAGES * variant.box / variant.hidden) / tasks
 
     def narrow_lag(self, in_flight: float) -> int:
-        """A side task waits for the end of a main loop, and then takes less time than one."""
+        """Narrowing takes less time than a GEMM's task."""
         return math.ceil(0.75 * in_flight) * self.variant.adapted
 
     def schedule(self, window_tiles: int, in_flight: float, ring_windows: int, lag_windows: int) -> Schedule:
@@ -107,13 +109,24 @@ def forward_schedule(work: Workload) -> Schedule:
     return work.schedule(window_tiles, in_flight, ring, lag)._replace(activation_windows=activation_windows)
 
 
+def _backward_window_tiles(variant: Variant) -> int:
+    """Long windows carry sums less often, and short ones need less memory.
+
+    Adapters' carries are tiny. But each waits for the one before, so a window must still last longer than that takes.
+    """
+    if not variant.adapted:
+        return _BACKWARD_WINDOW_TILES
+    tiles = ceil_div(_ADAPTED_WINDOW_WORK, variant.hidden * variant.intermediate)
+    return max(_ADAPTED_WINDOW_TILES, min(tiles, _BACKWARD_WINDOW_TILES))
+
+
 def backward_schedule(work: Workload, gemms: float, may_recompute: bool) -> Schedule:
     """`gemms` is the work of a window, as a multiple of the forward's first GEMM."""
-    window_tiles, variant = _BACKWARD_WINDOW_TILES, work.variant
+    window_tiles, variant = _backward_window_tiles(work.variant), work.variant
     row_bytes = (2 * variant.hidden + variant.pre_activations + variant.intermediate) * 2
     # The ring holds each lag, one more for the last phases to finish, and the windows being pulled.
     lags = 2 + may_recompute
-    room = _RING_BYTES // (work.window_rows(window_tiles) * row_bytes)
+    room = _RING_BYTES // (work.window_rows(_BACKWARD_WINDOW_TILES) * row_bytes)  # Shorter windows get no more slots.
     in_flight = work.windows_in_flight(window_tiles, gemms)
     wanted = (6 if variant.gathers else 2) * in_flight  # With no rows pulled, a longer lag holds little more.
     narrow_lag = min(work.narrow_lag(in_flight), max(1, (room - 2) // (lags + 2)))
