@@ -10,15 +10,17 @@ namespace ep {
 
 // The rows, tiles and windows of some experts, in one word so that one scan sums all three.
 struct Extent {
-  static constexpr int kBits = 10;
-  static_assert(kFewSlots < 1 << kBits);
-  int word;
+  static constexpr int kBits = 11;
+  static_assert(kRoutingThreads < 1 << kBits);
+  int word;  // The rest of it counts the tiles that are not a window's first, which are few.
 
-  static EP_INLINE Extent of(int rows, Cut cut) { return {rows | (cut.tiles | cut.windows << kBits) << kBits}; }
+  static EP_INLINE Extent of(int rows, Cut cut) {
+    return {rows | (cut.windows | (cut.tiles - cut.windows) << kBits) << kBits};
+  }
 
   EP_INLINE int rows() const { return word & ((1 << kBits) - 1); }
-  EP_INLINE int tiles() const { return word >> kBits & ((1 << kBits) - 1); }
-  EP_INLINE int windows() const { return word >> 2 * kBits; }
+  EP_INLINE int windows() const { return word >> kBits & ((1 << kBits) - 1); }
+  EP_INLINE int tiles() const { return windows() + (word >> 2 * kBits); }
 };
 
 EP_INLINE void plan_few(const Context& context, const PlanFewParams& few) {

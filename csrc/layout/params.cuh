@@ -249,8 +249,6 @@ struct PlanParams {
   int saved_rows;
 };
 
-constexpr int kFewSlots = 1023;  // the most that `plan_few` takes
-
 struct PlanFewParams {
   Ids ids;
   int* slots;  // as in `SortParams`

@@ -16,7 +16,7 @@ struct Fp4Choices : Defaults {
   static constexpr int kMatrixBits = 4;
   static constexpr bool kHasExtras = true;
   struct alignas(16) Extras {
-    StageExponents<kScaleWords == 1 ? 4 : 1> exponents;  // Two sets of two words would take the room that pulls need.
+    StageExponents<1> exponents;  // A second set would take the room that pulls need.
   };
 
   static EP_INLINE void store_piece(u16* row, int feature, const Vector& piece) {
@@ -79,46 +79,39 @@ class Fp4Matrix {
   u32 own_exponents_;
 };
 
-// With few rows, each warp multiplies by itself, so that no register is held for wgmma while the next slab is expanded.
-// Its instruction sums 16 values of depth exactly as wgmma does. Each slab is read while the one before is expanded.
+// With few rows, each warp multiplies by itself, and waits for no other. Its instruction sums 16 values of depth
+// exactly as wgmma does.
 template <int kWidth, class T>
 EP_INLINE void fp4_loop_by_warps(const Multiplier<T>& multiplier, const Fp4Matrix<T>& matrix, Accumulators<T>& acc,
                                  Stage<T> stage, int stages) {
-  struct Slab {
-    typename Fp4Matrix<T>::Packed matrix;
-    u32 rows[2][kWidth / 8][4];  // [two steps][8 rows]
-  };
   // Lanes point at 8 rows of four pieces, which are two steps, through TMA's 128-byte swizzle.
   const u32 own = lane_id() % 8 * kLineBytes + (lane_id() / 8 ^ lane_id() % 8) * 16;
-  const auto read = [&](int index) {
-    Slab slab = {matrix.read(stage, index)};
-    const u32 rows = stage.b() + index * T::kSlabBytes;
-#pragma unroll
-    for (int i = 0; i < kWidth / 4; ++i)
-      load_matrices(slab.rows[i % 2][i / 2], rows + i / 2 * 8 * kLineBytes + (own ^ i % 2 * 64));
-    return slab;
-  };
-  const auto multiply = [&](const Slab& slab, int index) {
-    const auto expanded = matrix.expand(slab.matrix, index);
-#pragma unroll
-    for (int i = 0; i < kWidth; ++i) {
-      const int half = i % 2, j = i / 2 % (kWidth / 8), step = i / (kWidth / 4);
-      const u32* words = slab.rows[step / 2][j] + step % 2 * 2;
-      mma(acc.four(half, j), expanded.a[half][step], words[0], words[1]);
-    }
-  };
-  multiplier.await(stage);
-  Slab first = read(0);
 #pragma unroll 1
   do {
-    const Slab second = read(1);
-    multiply(first, 0);
+    multiplier.await(stage);
+    typename Fp4Matrix<T>::Packed packed[2];
+    u32 rows[2][2][kWidth / 8][4];  // [slab][two steps][8 rows]
+#pragma unroll
+    for (int slab = 0; slab < 2; ++slab) {
+      packed[slab] = matrix.read(stage, slab);
+      const u32 first = stage.b() + slab * T::kSlabBytes;
+#pragma unroll
+      for (int i = 0; i < kWidth / 4; ++i)
+        load_matrices(rows[slab][i % 2][i / 2], first + i / 2 * 8 * kLineBytes + (own ^ i % 2 * 64));
+    }
+#pragma unroll
+    for (int slab = 0; slab < 2; ++slab) {
+      const auto expanded = matrix.expand(packed[slab], slab);
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) {
+        const int half = i % 2, j = i / 2 % (kWidth / 8), step = i / (kWidth / 4);
+        const u32* words = rows[slab][step / 2][j] + step % 2 * 2;
+        mma(acc.four(half, j), expanded.a[half][step], words[0], words[1]);
+      }
+    }
     multiplier.release_after_loads(stage.empty());
     stage.advance();
-    if (--stages > 0) multiplier.await(stage);
-    first = read(0);  // After the last stage nothing uses it, and reading is cheaper than a branch.
-    multiply(second, 1);
-  } while (stages > 0);
+  } while (--stages > 0);
 }
 
 // A slab of the matrix is read before the steps of the one before it are queued, and expanded after.

@@ -72,7 +72,7 @@ def bench(capsys, *arguments):
 @pytest.mark.parametrize(
     ("section", "rows"),
     [
-        ("forward", 10),
+        ("forward", 12),
         ("training", 4),
         ("micro-batches", 2),
         ("routing", 4),

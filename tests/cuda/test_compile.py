@@ -57,6 +57,7 @@ OTHER_VARIANTS = [
     Variant(*FINE, gathers=True, on_chip=True, activation="relu2", down_transposed=True),
     Variant(320, 136, gathers=True, on_chip=True),
     Variant(64, 8, gathers=True, on_chip=True, dtype=FP16),
+    *(Variant(2048, 768, backward=backward, linked=True, borrows=True) for backward in (False, True)),
     Variant(*DEEPSEEK, backward=True, matrix_bits=8),
     Variant(*GPT_OSS, backward=True, matrix_bits=4, interleaved=True),
     Variant(*GPT_OSS, backward=True, dtype=FP16, matrix_bits=4, activation="relu2"),

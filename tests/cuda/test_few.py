@@ -38,12 +38,15 @@ def assert_same_bits_among_few_tokens(shape, name, counts, dtype=torch.bfloat16,
     ids=["whole tiles", "ragged"],
 )
 def test_a_tokens_bits_do_not_depend_on_the_path(name, shape, dtype):
-    assert_same_bits_among_few_tokens(shape, name, [0, 1, 7, 30, 40, 64, 90, 256, 448, 449], dtype)
+    assert_same_bits_among_few_tokens(shape, name, [0, 1, 7, 30, 40, 64, 90, 192, 193, 512, 513], dtype)
 
 
-@pytest.mark.parametrize(("experts", "tokens", "few"), [(1024, 64, True), (1025, 64, False), (8, 80, False)])
-def test_either_side_of_the_limits(experts, tokens, few):
-    layer = random_layer(Shape(200, 128, 64, experts, 8), CUDA)
+@pytest.mark.parametrize(
+    ("experts", "intermediate", "tokens", "few"),
+    [(1024, 64, 64, True), (1025, 64, 64, False), (8, 64, 65, False), (8, 768, 128, True), (8, 768, 129, False)],
+)
+def test_either_side_of_the_limits(experts, intermediate, tokens, few):
+    layer = random_layer(Shape(200, 128, intermediate, experts, 8), CUDA)
     with trace_sms() as trace:
         y = torch_ep.mega_moe(*(each[:tokens] for each in layer[:3]), *layer[3:])
     assert ("ep_plan_few" in dict(trace)) == few

@@ -45,7 +45,8 @@ def test_plans_for_other_sizes_do_not_look_for_their_kernels_again(driver):
     for tokens in 1, 40, 8192:
         _program(tokens)
     (sources,) = driver.compiled
-    assert [source.file for source in sources] == ["sort.cu", "plan.cu", "forward.cu", "finish.cu", "backward.cu"]
+    kernels = ["backward", "finish", "forward", "forward_on_chip", "plan", "sort"]
+    assert sorted(source.file for source in sources) == [f"{name}.cu" for name in kernels]
     _program(1, hidden=256)
     assert len(driver.compiled) == 2
 

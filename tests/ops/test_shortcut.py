@@ -79,7 +79,9 @@ def test_a_transform_needs_the_dispatcher(transform):
 def test_arguments_that_need_the_dispatcher():
     plain = torch.ones(2)
     tensors = plain.to("meta"), plain._neg_view(), plain.as_subclass(Subclass), torch._efficientzerotensor(2)
-    for argument in *tensors, numpy.int64(2), numpy.float64(2):
+    escaped = []
+    torch.func.grad(lambda wrapped: (escaped.append(wrapped * 1), wrapped.sum())[1])(plain)
+    for argument in *tensors, *escaped, plain.to_sparse(), numpy.int64(2), numpy.float64(2):
         assert dispatcher.kernel_for((plain, argument)) is None
         assert dispatcher.kernel_for((plain, [argument])) is None
 

@@ -22,6 +22,8 @@ _AUTOGRAD = _Key.AutogradFunctionality
 _AFTER_AUTOGRAD = torch._C._after_autograd_keyset
 _TENSORS = torch.Tensor, torch.nn.Parameter
 _SCALARS = {bool, int, float, str}  # The dispatcher converts other kinds of number.
+_has_storage = torch._C._has_storage
+
 # Each says whether something of its kind wants to see, or to change, the ops that this thread calls.
 _WATCHERS: tuple[Callable[[], Any], ...] = (
     torch._C._is_torch_function_mode_enabled,
@@ -57,7 +59,9 @@ def kernel_for(args: tuple[Any, ...]) -> Literal["autograd", "device"] | None:
     for arg in pending:
         if arg is None or type(arg) in _SCALARS:
             continue
-        if type(arg) in _TENSORS and (arg.is_cuda or arg.is_cpu) and not (arg.is_neg() or arg._is_zerotensor()):
+        if type(arg) in _TENSORS and (arg.is_cuda or arg.is_cpu):
+            if arg.is_neg() or arg._is_zerotensor() or not _has_storage(arg):  # A transform's wrapper has none.
+                return None
             tracked = tracked or (tracking and arg.requires_grad)
         elif type(arg) in (list, tuple):
             pending += arg

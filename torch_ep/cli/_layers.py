@@ -24,6 +24,8 @@ SHAPES = {
     "mixtral": Shape(8192, 4096, 14336, 8, 2),
     "deepseek-v3/8-t1024": Shape(1024, 7168, 2048, 32, 8),
     "qwen3-30b-t1024": Shape(1024, 2048, 768, 128, 8),
+    "deepseek-v3/8-t64": Shape(64, 7168, 2048, 32, 8),
+    "qwen3-30b-t64": Shape(64, 2048, 768, 128, 8),
     "deepseek-v3/8-decode": Shape(128, 7168, 2048, 32, 8),
     "qwen3-30b-decode": Shape(32, 2048, 768, 128, 8),
     "deepseek-v3/8-t1": Shape(1, 7168, 2048, 32, 8),

@@ -65,7 +65,7 @@ class Program:
         self._empty = compat.allocator()
         driver.make_current(device)  # Encoding a tensor map needs a context, and a new thread has none.
         if plan.compile_too:
-            _compile_once(*dict.fromkeys(filter(None, (each.source for each in plan.launches))), *plan.compile_too)
+            _compile_once(frozenset(filter(None, (*(each.source for each in plan.launches), *plan.compile_too))))
         # Before any launch: loading waits for running kernels, and one of those could be this op's own barrier.
         self._kernels = [
             each.source and driver.kernel(each.source, f"ep_{each.kernel}", device) for each in plan.launches
@@ -180,7 +180,7 @@ class Program:
 
 
 @functools.cache
-def _compile_once(*sources: Source) -> None:
+def _compile_once(sources: frozenset[Source]) -> None:
     """Plans for other sizes have the same kernels, and even finding those on the disk takes milliseconds."""
     compile_together(sources)
 

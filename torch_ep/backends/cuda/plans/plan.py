@@ -90,7 +90,7 @@ class Plan(NamedTuple):
 
     buffers: Mapping[str, Number]  # bytes of scratch, which only this rank and this call use
     launches: tuple[Launch, ...]
-    compile_too: tuple[Source, ...] = ()  # a kernel that will be needed soon
+    compile_too: tuple[Source, ...] = ()  # kernels that may be needed soon
 
     def stages(self) -> Iterator[range]:
         """The launches, cut after each that waits for other ranks."""

@@ -70,7 +70,8 @@ class Workload(NamedTuple):
         return math.ceil(0.75 * in_flight) * self.variant.adapted
 
     def schedule(self, window_tiles: int, in_flight: float, ring_windows: int, lag_windows: int) -> Schedule:
-        pull_shift = max(2, min(32, _PULL_BYTES // (2 * self.variant.hidden))).bit_length() - 1
+        pull_bytes = _PULL_BYTES // (2 if self.read_once else 1)  # Few rows are all pulled before any GEMM starts.
+        pull_shift = max(2, min(32, pull_bytes // (2 * self.variant.hidden))).bit_length() - 1
         rows, tile_rows = self.window_rows(window_tiles), self.variant.tile_rows
         opening = self.sms * C.kGemmThreads // 32 // 2
         if not self.read_once:  # The GEMMs start once every block can have a first task, with rows to spare.
