@@ -11,11 +11,7 @@ using T = OnChip;
 EP_INLINE void schedule_windows(const Context& context, const Pass& pass) {
   const int windows = pass.summary->windows;
   for (u32 number = 0;; ++number) {
-    spin_until(context, [&] {
-      if (int(number * T::kTaskStages - *const_cast<volatile int*>(&control<T>().issued)) <= kLookahead) return true;
-      __nanosleep(250);
-      return false;
-    });
+    await_loader<T>(context, number * T::kTaskStages);
     const int ticket = take_ticket(&pass.summary->tickets[0]);
     if (ticket >= windows) return publish_task<T>(pass, Task{}, number);
     const Window window = pass.windows[ticket];
@@ -27,15 +23,6 @@ EP_INLINE void schedule_windows(const Context& context, const Pass& pass) {
   }
 }
 
-template <class Run>
-EP_INLINE void each_task(const Context& context, Run run) {
-  for (int number = 0;; ++number) {
-    const Task& task = await_task<T>(context, number);
-    if (uniform(task.phase) == 0) return;
-    run(task);
-  }
-}
-
 EP_INLINE void set_up_barriers(const Pass& pass) {
   SharedControl<T>& c = control<T>();
   const int i = threadIdx.x;
@@ -43,7 +30,7 @@ EP_INLINE void set_up_barriers(const Pass& pass) {
     mbarrier_init(shared_address(&c.full[i]), 1 + kPullWarps * 32);  // the loader, and each lane that gathers
     mbarrier_init(shared_address(&c.empty[i]), 2 * kWarpgroupThreads / 32 * pass.cluster_blocks);
   }
-  if (i < kQueue<T>) mbarrier_init(shared_address(&c.task_ready[i]), 1);
+  if (i < kQueue) mbarrier_init(shared_address(&c.task_ready[i]), 1);
   if (i == 0) c.issued = 0;
   fence_mbarrier_init();
   sync_cluster();
@@ -58,17 +45,17 @@ extern "C" __global__ void __launch_bounds__(kGemmThreads, 1)
   if (warp >= 4) {
     grow_registers<224>();
     OnChipRows<T> rows(context, p, Warpgroup(warp / 4 - 1));
-    each_task(context, [&](const Task& task) { rows.run(task); });
+    each_task<T>(context, [&](const Task& task) { rows.run(task); });
   } else {
     shrink_registers<56>();
     if (warp == 0) {
       OnChipLoader<T> loader(context, p.pass, maps);
-      each_task(context, [&](const Task& task) { loader.load(uniform(task.expert)); });
+      each_task<T>(context, [&](const Task& task) { loader.load(uniform(task.expert)); });
     } else if (warp == 1) {
       if (block_in_cluster() == 0) schedule_windows(context, p.pass);
     } else {
       Gatherer<T> gatherer(context, p.pass, warp - 2);
-      each_task(context, [&](const Task& task) {
+      each_task<T>(context, [&](const Task& task) {
 #pragma unroll 1
         for (int i = 0; i < T::kSweeps; ++i) gatherer.load_rows(task, p.pass.tokens, kHiddenStages<T>);
         gatherer.skip(T::kDownStages);

@@ -1,6 +1,7 @@
 // Copies the experts that this rank lends onto its shelves, where their borrowers can read them.
 #include "balance/params.cuh"
 #include "comm/context.cuh"
+#include "comm/spares.cuh"
 
 namespace ep {
 
@@ -31,9 +32,8 @@ EP_INLINE void pack_lines(const Packing& tensor, const char* source, char* targe
 extern "C" __global__ void __launch_bounds__(kLendThreads)
     ep_lend(const __grid_constant__ Context context, const __grid_constant__ LendParams p) {
   run_beside_previous(context, true, [&] {
-    for (int i = 0, shelf = 0; i < p.loans->made; ++i) {
-      const Loan loan = p.loans->lent[i];
-      if (loan.shelf != shelf) continue;  // Shelves are numbered by their first loans.
+    each_shelf(p.loans, [&](int shelf, int first) {
+      const Loan loan = p.loans->lent[first];
       for (const Packing& tensor : p.tensors) {
         const char* source = tensor.source + loan.expert % p.local_experts * tensor.expert_stride;
         char* target = p.shelves + shelf * p.shelf_bytes + tensor.offset;
@@ -41,8 +41,7 @@ extern "C" __global__ void __launch_bounds__(kLendThreads)
         const bool ragged = (reinterpret_cast<u64>(source) | tensor.line_stride | tensor.width) % sizeof(Vector);
         ragged ? pack_lines<char>(tensor, source, target) : pack_lines<Vector>(tensor, source, target);
       }
-      ++shelf;
-    }
+    });
   });
 }
 

@@ -81,11 +81,9 @@ extern "C" __global__ void __launch_bounds__(kRepayThreads)
     ep_repay(const __grid_constant__ Context context, const __grid_constant__ RepayParams p) {
   let_next_kernel_launch();
   if (!enter(context)) return;
-  for (int i = 0, shelf = 0; i < p.loans->made; ++i) {
-    if (p.loans->lent[i].shelf != shelf) continue;  // Shelves are numbered by their first loans.
-    for (const Product& product : p.products) repay_product(p, product, i);
-    ++shelf;
-  }
+  each_shelf(p.loans, [&](int, int first) {
+    for (const Product& product : p.products) repay_product(p, product, first);
+  });
 }
 
 }  // namespace ep

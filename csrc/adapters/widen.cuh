@@ -129,7 +129,7 @@ class Widening {
       u32 ranks[4];
       load_matrices(ranks, low + j * 8 * kSliceRanks * 2);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) mma(four(acc, i % 2, j + i / 2), own_[i % 2].word, ranks[i & 2], ranks[i | 1]);
+      for (int i = 0; i < 4; ++i) mma(acc.four(i % 2, j + i / 2), own_[i % 2].word, ranks[i & 2], ranks[i | 1]);
     }
   }
 
@@ -140,13 +140,8 @@ class Widening {
       const Vector fragment = factor[i * 32];
 #pragma unroll
       for (int q = 0; q < 2; ++q)
-        mma(four(acc, i / 8, i % 8 * 2 + q), own_[0].word, fragment.word[q], fragment.word[q + 2]);
+        mma(acc.four(i / 8, i % 8 * 2 + q), own_[0].word, fragment.word[q], fragment.word[q + 2]);
     }
-  }
-
-  using Four = float[4];
-  static EP_INLINE Four& four(Accumulators<T>& acc, int half, int j) {
-    return *reinterpret_cast<Four*>(&acc.sum[half][4 * j]);
   }
 
   const Pass& pass_;

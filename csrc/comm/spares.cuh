@@ -1,9 +1,19 @@
-// A borrower's side of a loan: fetching the expert into a spare, and where its gradients go.
+// Where a loan's data lies: the expert on its lender's shelf and in its borrower's spare, and its gradients.
 #pragma once
 
 #include "comm/row_mover.cuh"
 
 namespace ep {
+
+// Calls `use(shelf, index of its first loan)` for each expert that this rank lends. Shelves are numbered in that order.
+template <class Use>
+EP_INLINE void each_shelf(const Loans* const& loans, Use use) {
+  for (int i = 0, shelf = 0; i < loans->made; ++i) {
+    if (loans->lent[i].shelf != shelf) continue;
+    use(shelf, i);
+    ++shelf;
+  }
+}
 
 EP_INLINE int pieces_to_fetch(const Spares& spares) { return spares.loans->taken * spares.pieces; }
 

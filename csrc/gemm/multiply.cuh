@@ -73,6 +73,12 @@ EP_INLINE void by_width(const Task& task, Loop loop) {
   at_width<kGrain, kNarrowGrain, kFewGrain, T::kRows>(needed, [&](auto width) { loop(width, stage, stages); });
 }
 
+// A thread that gives up first lets its steps finish. Left to insert that wait, ptxas serialises every wgmma.
+template <class T>
+EP_INLINE void await_full(const Context& context, const Stage<T>& stage) {
+  spin_until(context, [&] { return mbarrier_try<false>(stage.full(), stage.parity); }, [] { wgmma_wait<0>(); });
+}
+
 template <class T>
 class Multiplier {
  public:
@@ -114,8 +120,7 @@ class Multiplier {
   // Waits for a stage, and returns its descriptor.
   EP_INLINE u32 await(const Stage<T>& stage) const {
     const u32 operands = describe_operand(stage.a());
-    // A thread that gives up first lets its steps finish. Left to insert that wait, ptxas serialises every wgmma.
-    spin_until(context_, [&] { return mbarrier_try<false>(stage.full(), stage.parity); }, [] { wgmma_wait<0>(); });
+    await_full(context_, stage);
     if constexpr (T::kGathers) fence_shared_proxy();  // gathered rows are ordinary writes
     return operands;
   }

@@ -16,8 +16,7 @@ constexpr int kPullWarps = 2;
 // The scheduler stays this many stages ahead of the loader: enough to hide a ticket's latency, and too few to hoard.
 constexpr int kLookahead = 7;
 
-template <class T>
-constexpr int kQueue = 16;
+constexpr int kQueue = 16;  // tasks that a block has room for
 
 struct alignas(16) Task {
   int phase;  // 0: there are no more
@@ -36,15 +35,15 @@ struct alignas(16) Task {
 
 template <class T>
 struct SharedControl {
-  static_assert(kLookahead + T::kStages + 4 <= kQueue<T>,
+  static_assert(kLookahead + T::kStages + 4 <= kQueue,
                 "a task is overwritten only when no warp can still be reading it");
 
-  Task tasks[kQueue<T>];
+  Task tasks[kQueue];
   typename T::Extras extras[T::kStages];
   i64 row_info[2][T::kRows];
   u64 full[T::kStages];
   u64 empty[T::kStages];
-  u64 task_ready[kQueue<T>];
+  u64 task_ready[kQueue];
   u64 turn[2];
   u64 pulled[kGemmThreads / 32 + kPullWarps];
   int issued;  // stages that the loader has begun
@@ -80,8 +79,8 @@ EP_INLINE SharedControl<T>& control() {
 // The cluster's i-th task. Acquire: what the scheduler waited for is visible here too.
 template <class T>
 EP_INLINE const Task& await_task(const Context& context, int i) {
-  mbarrier_wait<true>(context, shared_address(&control<T>().task_ready[i % kQueue<T>]), i / kQueue<T> & 1);
-  return control<T>().tasks[i % kQueue<T>];
+  mbarrier_wait<true>(context, shared_address(&control<T>().task_ready[i % kQueue]), i / kQueue & 1);
+  return control<T>().tasks[i % kQueue];
 }
 
 // A position in the ring of stages.

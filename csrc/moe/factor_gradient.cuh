@@ -138,11 +138,7 @@ class FactorGradient {
       const Loan& loan = pass.spares.loans->borrowed[task_.expert - pass.spares.first];
       carry = on_rank<float>(context_, loan.lender, p_.inboxes) + loan.inbox * p_.inbox_floats + product_.first_owed;
     }
-    each_patch(carry, [&](int j, int box, float* patch) {
-      const float* own = sums[j][box];
-      store(patch,
-            {{__float_as_uint(own[0]), __float_as_uint(own[1]), __float_as_uint(own[2]), __float_as_uint(own[3])}});
-    });
+    each_patch(carry, [&](int j, int box, float* patch) { store(patch, as_vector(sums[j][box])); });
   }
 
   // A lane's sums begin at this feature and line. They are too few to be worth turning through shared memory.

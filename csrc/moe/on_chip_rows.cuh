@@ -183,8 +183,7 @@ class OnChipRows {
 
   // Waits for the stage, and returns its descriptor.
   EP_INLINE u32 await() const {
-    // A thread that gives up first lets its steps finish. Left to insert that wait, ptxas serialises every wgmma.
-    spin_until(context_, [&] { return mbarrier_try<false>(stage_.full(), stage_.parity); }, [] { wgmma_wait<0>(); });
+    await_full(context_, stage_);
     return describe_operand(stage_.a());
   }
 

@@ -119,10 +119,6 @@ struct Products {
     return carry_tile(p.carries, first, of(task), task.n, task.m * kTileFeatures);
   }
 
-  static EP_INLINE Vector as_vector(const float* sums) {
-    return {{__float_as_uint(sums[0]), __float_as_uint(sums[1]), __float_as_uint(sums[2]), __float_as_uint(sums[3])}};
-  }
-
   // Calls `use(carried, sums)` on every four of this thread's sums.
   template <class Use>
   EP_INLINE void each_carried(Accumulators<T>& acc, const Task& task, Warpgroup warpgroup, Use use) const {

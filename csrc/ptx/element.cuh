@@ -41,6 +41,11 @@ EP_INLINE Vector pack(const float (&v)[8]) {
   return {{pack(v[0], v[1]), pack(v[2], v[3]), pack(v[4], v[5]), pack(v[6], v[7])}};
 }
 
+// Four values, unrounded.
+EP_INLINE Vector as_vector(const float* v) {
+  return {{__float_as_uint(v[0]), __float_as_uint(v[1]), __float_as_uint(v[2]), __float_as_uint(v[3])}};
+}
+
 EP_INLINE float load(const Scalars& s, i64 i) {
   return s.wide ? static_cast<const float*>(s.data)[i] : widen(static_cast<const u16*>(s.data)[i]);
 }

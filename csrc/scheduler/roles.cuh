@@ -80,15 +80,25 @@ template <class T>
 EP_INLINE void publish_task(const Pass& pass, const Task& task, int number) {
   if (lane_id() >= pass.cluster_blocks) return;
   if (pass.cluster_blocks == 1) {  // Sending is defined only in a cluster of several.
-    control<T>().tasks[number % kQueue<T>] = task;
-    return mbarrier_arrive(shared_address(&control<T>().task_ready[number % kQueue<T>]));
+    control<T>().tasks[number % kQueue] = task;
+    return mbarrier_arrive(shared_address(&control<T>().task_ready[number % kQueue]));
   }
-  const u32 target = in_block(shared_address(&control<T>().tasks[number % kQueue<T>]), lane_id());
-  const u32 ready = in_block(shared_address(&control<T>().task_ready[number % kQueue<T>]), lane_id());
+  const u32 target = in_block(shared_address(&control<T>().tasks[number % kQueue]), lane_id());
+  const u32 ready = in_block(shared_address(&control<T>().task_ready[number % kQueue]), lane_id());
   mbarrier_expect_in_cluster(ready, sizeof(Task));
   send_in_cluster(target, ready, task.phase, task.window, task.expert, task.first_stage);
   send_in_cluster(target + 16, ready, task.m * pass.cluster_blocks + lane_id(), task.n, task.width, task.stages);
   send_in_cluster(target + 32, ready, task.first_row, task.rows, task.ring_slot, task.flags);
+}
+
+// Waits until the loader is near the end of the tasks so far, which have so many `stages` in all.
+template <class T>
+EP_INLINE void await_loader(const Context& context, const u32& stages) {
+  spin_until(context, [&] {
+    if (int(stages - *const_cast<volatile int*>(&control<T>().issued)) <= kLookahead) return true;
+    __nanosleep(250);
+    return false;
+  });
 }
 
 // One warp per cluster takes tickets, waits for what each needs, and hands it to both blocks. Tasks can be as short
@@ -102,11 +112,7 @@ EP_INLINE void schedule_tasks(const Context& context, const Program& program) {
     __nanosleep(700);
   int number = 0;
   for (u32 stages = 0;; ++number) {
-    spin_until(context, [&] {
-      if (int(stages - *const_cast<volatile int*>(&control<T>().issued)) <= kLookahead) return true;
-      __nanosleep(250);
-      return false;
-    });
+    await_loader<T>(context, stages);
     __syncwarp();
     const Place place = steps.locate(take_ticket(&pass.summary->tickets[0]));
     if (place.phase == 0) break;
@@ -119,6 +125,15 @@ EP_INLINE void schedule_tasks(const Context& context, const Program& program) {
   }
   // One for each warpgroup that takes its own tasks. A task that nobody awaited could arrive after its block has left.
   for (int i = 0; i < 2 / T::kWarpgroupsPerTask; ++i) publish_task<T>(pass, Task{}, number + i);
+}
+
+template <class T, class Run>
+EP_INLINE void each_task(const Context& context, Run run) {
+  for (int number = 0;; ++number) {
+    const Task& task = await_task<T>(context, number);
+    if (uniform(task.phase) == 0) return;
+    run(task);
+  }
 }
 
 template <class T, class Program>
@@ -136,11 +151,9 @@ EP_INLINE void load_tasks(const Context& context, const Program& program, const 
 template <class T, class Program>
 EP_INLINE void gather_tasks(const Context& context, const Program& program, int warp) {
   Gatherer<T> gatherer(context, program.pass(), warp);
-  for (int number = 0;; ++number) {
-    const Task& task = await_task<T>(context, number);
-    if (uniform(task.phase) == 0) return;
+  each_task<T>(context, [&](const Task& task) {
     gatherer.load(task, program.operands(task), [&](int map) { return program.tokens_of(map); });
-  }
+  });
 }
 
 template <class T, class Program>
@@ -166,7 +179,7 @@ EP_INLINE bool set_up(const Context& context, const Program& program) {
     mbarrier_init(shared_address(&c.full[i]), 1 + (T::kGathers * kPullWarps + T::kHasExtras) * 32);
     mbarrier_init(shared_address(&c.empty[i]), warps * T::kWarpgroupsPerTask * program.pass().cluster_blocks);
   }
-  if (i < kQueue<T>) mbarrier_init(shared_address(&c.task_ready[i]), 1);
+  if (i < kQueue) mbarrier_init(shared_address(&c.task_ready[i]), 1);
   if (i < 2) mbarrier_init(shared_address(&c.turn[i]), warps);
   if (i == 0) c.issued = 0;
   fence_mbarrier_init();

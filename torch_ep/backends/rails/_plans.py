@@ -83,12 +83,7 @@ class Rail(Direct):
             name: builder.region(name) for name in ("places", "slot_places", "id_boxes", "weight_boxes", "headers")
         }
         params = {
-            "ids": {
-                "data": tokens.ids,
-                "wide": tokens.wide_ids,
-                "count": tokens.actual * tokens.top_k,
-                "experts": topology.local_experts * topology.ranks * topology.domains,
-            },
+            "ids": steps.ids_of(tokens, topology.local_experts * topology.ranks * topology.domains),
             "weights": tokens.weights,
             **tables,
             "handle": handle,

@@ -142,7 +142,7 @@ def sort(builder: Builder, tokens: Tokens, local_experts: int, slots: Number = 0
     warps = max(1, min(_WARPS, _SORT_COUNTERS // keys - 2, ceil_div(chunk, 32)))
     params = {
         "ids": {
-            **_ids_of(tokens, experts),
+            **ids_of(tokens, experts),
             "chunk": chunk,
             "chunks": chunks,
             "domains": topology.domains,
@@ -209,11 +209,11 @@ def has_few_slots(builder: Builder, tokens: Tokens, local_experts: int, window_r
 
 def lay_out_few(builder: Builder, tokens: Tokens, slots: Number, local_experts: int, **fields: Any) -> None:
     """The `plan_few` kernel. `slots` [T, K] gets their keys, and `fields` are those of `lay_out_rows`."""
-    params = {"ids": _ids_of(tokens, local_experts), "slots": slots, "plan": fields}
+    params = {"ids": ids_of(tokens, local_experts), "slots": slots, "plan": fields}
     builder.spread("plan_few", C.PlanFewParams, params, 1, _threads_for(max(tokens.slots, local_experts)))
 
 
-def _ids_of(tokens: Tokens, experts: int) -> Fields:
+def ids_of(tokens: Tokens, experts: int) -> Fields:
     return {"data": tokens.ids, "wide": tokens.wide_ids, "count": tokens.actual * tokens.top_k, "experts": experts}
 
 
