@@ -42,6 +42,10 @@ def inference_with_grad():
         yield
 
 
+def profile_of_all_threads():
+    return torch.profiler.profile(experimental_config=torch.profiler._ExperimentalConfig(profile_all_threads=True))
+
+
 STATES = [
     (contextlib.nullcontext, "autograd"),
     (torch.no_grad, "device"),
@@ -50,6 +54,7 @@ STATES = [
     (torch._C._AutoDispatchBelowAutograd, "device"),
     (lambda: torch.autocast("cpu"), None),
     (torch.profiler.profile, None),
+    (profile_of_all_threads, None),
     (FunctionSpy, None),
     (DispatchSpy, None),
 ]
@@ -118,6 +123,24 @@ def test_a_mode_sees_the_op(routing, experts, spy):
     with spy() as mode:
         torch_ep.mega_moe(*inputs, *experts)
     assert torch.ops.ep.mega_moe.default in mode.seen
+
+
+@pytest.mark.parametrize("profile", [torch.profiler.profile, profile_of_all_threads])
+def test_a_profile_shows_the_op(routing, experts, profile):
+    inputs = routing(5)
+    with profile() as trace:
+        torch_ep.mega_moe(*inputs, *experts)
+    assert "ep::mega_moe" in {event.name for event in trace.events()}
+
+
+def test_inference_tensors_need_no_inference_mode(routing, experts):
+    x, ids, weights = routing(5)
+    wanted = torch_ep.mega_moe(x, ids, weights, *experts).detach()
+    with torch.inference_mode():
+        inputs = x.clone(), ids.clone(), weights.clone(), *(torch.nn.Parameter(each.clone()) for each in experts)
+    y = torch_ep.mega_moe(*inputs)
+    assert torch.equal(y, wanted)
+    assert not y.requires_grad
 
 
 def test_a_freed_handle_is_refused(group, routing):

@@ -32,6 +32,7 @@ _WATCHERS: tuple[Callable[[], Any], ...] = (
     torch._C._is_any_autocast_enabled,
     torch._C._is_tracing,  # type: ignore[attr-defined]
     torch._C._autograd._profiler_enabled,
+    lambda: torch.autograd.profiler._is_profiler_enabled,  # One that watches all threads sets only this.
 )
 
 
@@ -62,7 +63,10 @@ def kernel_for(args: tuple[Any, ...]) -> Literal["autograd", "device"] | None:
         if type(arg) in _TENSORS and (arg.is_cuda or arg.is_cpu):
             if arg.is_neg() or arg._is_zerotensor() or not _has_storage(arg):  # A transform's wrapper has none.
                 return None
-            tracked = tracked or (tracking and arg.requires_grad)
+            if tracking and not tracked and arg.requires_grad:
+                if arg.is_inference():  # Autograd is left out if all tensors are.
+                    return None
+                tracked = True
         elif type(arg) in (list, tuple):
             pending += arg
         else:
