@@ -8,9 +8,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests.cuda._plans import forward_plan, layer_of
+from tests.cuda._plans import backward_plan, forward_plan, layer_of, plan_of
 from torch_ep.backends.cuda import run
+from torch_ep.backends.cuda.plans import fused
 from torch_ep.backends.cuda.plans.plan import size_class
+from torch_ep.backends.cuda.runtime.structs import C
 from torch_ep.backends.cuda.topology import Topology
 
 Status = enum.IntEnum("Status", ["SUCCESS", "INVALID_VALUE"], start=0)
@@ -18,13 +20,14 @@ Status = enum.IntEnum("Status", ["SUCCESS", "INVALID_VALUE"], start=0)
 
 @pytest.fixture
 def driver(monkeypatch):
-    notes = SimpleNamespace(compiled=[], calls=[], failing=None)
+    notes = SimpleNamespace(compiled=[], loaded=set(), calls=[], failing=None)
 
     def call(name, *_):
         notes.calls.append(name)
         return (Status(name == notes.failing),)
 
-    def kernel(_source, name, _device):
+    def kernel(source, name, _device):
+        notes.loaded.add((source, name))
         return SimpleNamespace(launcher=lambda *_: functools.partial(call, name))
 
     monkeypatch.setattr(run.driver, "kernel", kernel)
@@ -49,6 +52,24 @@ def test_plans_for_other_sizes_do_not_look_for_their_kernels_again(driver):
     assert sorted(source.file for source in sources) == [f"{name}.cu" for name in kernels]
     _program(1, hidden=256)
     assert len(driver.compiled) == 2
+
+
+def _inference_plan(topology, layer, tokens, top_k):
+    shapes = fused.Shapes(layer, tokens, top_k, wide_ids=True, wide_weights=True)
+    return plan_of(fused.forward, C.kMegaMoe, topology, shapes, False)
+
+
+@pytest.mark.parametrize("planner", [_inference_plan, forward_plan, backward_plan])
+@pytest.mark.parametrize("intermediate", [64, 768])
+@pytest.mark.parametrize("first", [1, 400, 32768])
+def test_the_first_call_loads_the_kernels_of_every_size(driver, planner, intermediate, first):
+    def loaded_after(tokens):
+        run.Program(planner(Topology(), layer_of(4, 128, intermediate), tokens, 8), {}, 0)
+        return set(driver.loaded)
+
+    loaded = loaded_after(first)
+    for tokens in 0, 1, 128, 400, 2048, 32768:
+        assert loaded_after(tokens) == loaded, tokens
 
 
 @pytest.mark.parametrize("failing", ["map", "ep_sort", "ep_finish"])

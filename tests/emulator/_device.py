@@ -150,6 +150,7 @@ def emulated(sms=4, seed=0, capability=HOPPER, resident=8, seconds=600):
         # Nothing is built ahead of its use.
         (cuda, "prepare", lambda config, device: None),
         (run, "compile_together", lambda sources: None),
+        (run, "_load_ahead", lambda plan, device: None),
         (_groups, "_groupless", _groupless),
     ]
     with contextlib.ExitStack() as stack:

@@ -70,6 +70,7 @@ class Program:
         self._kernels = [
             each.source and driver.kernel(each.source, f"ep_{each.kernel}", device) for each in plan.launches
         ]
+        _load_ahead(plan, device)
         buffers, size = _place_buffers(plan)
         self._scratch_bytes = size.constant
         self._scratch_bytes_per_token = dict(size.terms).get("tokens", 0)
@@ -183,6 +184,11 @@ class Program:
 def _compile_once(sources: frozenset[Source]) -> None:
     """Plans for other sizes have the same kernels, and even finding those on the disk takes milliseconds."""
     compile_together(sources)
+
+
+def _load_ahead(plan: Plan, device: int) -> None:
+    for source, kernel in plan.load_too:
+        driver.kernel(source, f"ep_{kernel}", device)
 
 
 def _exchange(exchange: Exchange, stream: int, context: int, params: int) -> tuple[Any, ...]:

@@ -40,6 +40,7 @@ class Builder:
     def __init__(self, setting: Setting) -> None:
         self.topology, self.dtype, self.sms = setting.topology, setting.dtype, setting.sms
         self.compile_too: list[Source] = []
+        self._load_too: dict[tuple[Source, str], None] = {}
         self.earlier_chunks = self.later_chunks = 0  # of the call, beside the one that is being planned
         self._op = setting.op + DTYPES.index(setting.dtype) * C.kDtypeStep
         self._shared_bytes = setting.shared_bytes
@@ -50,7 +51,11 @@ class Builder:
         self._status = self.region("status") if has_group else self.buffer("status", ctypes.sizeof(C.FaultRecord))
 
     def plan(self) -> Plan:
-        return Plan(self._buffers, tuple(self._launches), tuple(self.compile_too))
+        return Plan(self._buffers, tuple(self._launches), tuple(self.compile_too), tuple(self._load_too))
+
+    def may_launch(self, kernel: str, source: Source | None = None) -> None:
+        """Only some sizes launch this kernel. Their first call must not stop to load it, as it may be in a capture."""
+        self._load_too[source or self._small(kernel), kernel] = None
 
     def buffer(self, name: str, size: Number) -> Number:
         """The address of new scratch, or 0 if it is empty. At most one buffer's size may depend on the call."""
@@ -100,10 +105,13 @@ class Builder:
         self, kernel: str, struct: Any, params: Fields, blocks: int, threads: int = C.kRoutingThreads, shared: int = 0
     ) -> None:
         """A small kernel, on up to `blocks` SMs."""
-        source = Source.of(SMALL_KERNELS[kernel], self.dtype)
+        source = self._small(kernel)
         self.launch(
             kernel, source, struct, params, blocks=max(1, min(blocks, self.sms)), threads=threads, shared=shared
         )
+
+    def _small(self, kernel: str) -> Source:
+        return Source.of(SMALL_KERNELS[kernel], self.dtype)
 
     def copy(self, kernel: str, struct: Any, params: Fields, items: int) -> None:
         """A kernel that moves rows through shared memory."""

@@ -15,7 +15,9 @@ def choose(builder: Builder, work: Workload, cluster_blocks: int) -> tuple[Workl
     if not (small and variant.gathers) or variant.interleaved:
         return None
     work = work._replace(variant=variant._replace(on_chip=True))
-    builder.compile_too += [variant.source(), work.variant.source()]  # so that another T compiles nothing
+    for each in variant, work.variant:
+        builder.compile_too.append(each.source())
+        builder.may_launch(each.name, each.source())
     if not _pays(work):
         return None
     # A window is one task, with a tile for each block. There are no rings and no pulls.

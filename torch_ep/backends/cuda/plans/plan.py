@@ -91,6 +91,7 @@ class Plan(NamedTuple):
     buffers: Mapping[str, Number]  # bytes of scratch, which only this rank and this call use
     launches: tuple[Launch, ...]
     compile_too: tuple[Source, ...] = ()  # kernels that may be needed soon
+    load_too: tuple[tuple[Source, str], ...] = ()  # those that other sizes launch, with their names as in a Launch
 
     def stages(self) -> Iterator[range]:
         """The launches, cut after each that waits for other ranks."""

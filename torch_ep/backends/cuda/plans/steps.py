@@ -156,6 +156,7 @@ def sort(builder: Builder, tokens: Tokens, local_experts: int, slots: Number = 0
         "warps": warps,
         "pass_flags": pass_flags,
     }
+    builder.may_launch("histogram")
     if params["histograms"]:
         builder.spread("histogram", C.SortParams, params, chunks, shared=keys * 4)
     threads = _threads_for(max(32 * warps, keys, count // 4))
