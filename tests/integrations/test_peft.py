@@ -6,6 +6,7 @@ import warnings
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch.distributed.fsdp import fully_shard
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.integrations._models import (
@@ -158,6 +159,41 @@ def test_a_sharded_model_refuses_what_needs_whole_weights_and_saves_its_own_adap
     ranks(on_sharded, 2, tmp_path, sizes)
 
 
+def leaves_the_merge(rank, folder):
+    model, ids = load_sharded(folder, tp_size=2, ep_size=2), tokens(0, "cpu")
+    with group_of(model), torch.no_grad():
+        plain = model(ids).logits
+        model = adapted(model, MATRICES | {"target_modules": ["q_proj"]}, init_lora_weights=False)
+        wanted = model(ids).logits
+        assert not torch.allclose(wanted, plain, atol=1e-3)
+        model.merge_adapter()
+        with model.disable_adapter():
+            torch.testing.assert_close(model(ids).logits, plain)
+        model.merge_adapter()
+        model.set_adapter("default")
+        torch.testing.assert_close(model(ids).logits, wanted)
+
+
+@newest
+def test_a_merged_adapter_can_be_disabled_or_chosen_again_under_tensor_parallelism(ranks, tmp_path):
+    build("qwen3_moe", num_hidden_layers=1).save_pretrained(tmp_path)
+    ranks(leaves_the_merge, 2, tmp_path)
+
+
+def merges_under_plain_fsdp(rank):
+    register()
+    ids, targets = tokens(0, "cpu"), {"target_modules": ["v_proj"]}
+    model = adapted(build("mixtral", num_hidden_layers=1), targets, init_lora_weights=False)
+    wanted = model(ids).logits
+    fully_shard(model, mesh=m.mesh_of("cpu", (2,), ("shard",)))
+    model.merge_adapter()
+    torch.testing.assert_close(model(ids).logits, wanted)
+
+
+def test_a_sharded_model_that_does_not_use_torch_ep_still_merges(ranks):
+    ranks(merges_under_plain_fsdp, 2)
+
+
 def quantised_saves_its_adapter(rank, folder):
     model = load_sharded(folder / "quantised")
     with group_of(model):
@@ -278,6 +314,33 @@ def test_quantised_experts_have_the_adapter_of_their_twin(tmp_path, format):
             merge()
     assert torch.equal(model(ids).logits, logits)
     assert model.unload().state_dict().keys() == base("quantised").state_dict().keys()
+
+
+@pytest.mark.parametrize(("format", "module"), [("fp8", "o_proj"), ("mxfp4", "experts")])
+def test_what_needs_floats_is_refused_on_quantised_layers_alone(tmp_path, format, module):
+    register()
+    write(tmp_path, format, num_hidden_layers=1)
+    base = load(tmp_path / "quantised", experts_implementation="torch_ep")
+    on_dense = [{"use_dora": True}, {"init_lora_weights": "pissa"}] if format == "fp8" else []
+    for setting in {"modules_to_save": [module]}, *on_dense:
+        with pytest.raises(ValueError, match=rf"{next(iter(setting))}.* needs the weights of .* are quantised"):
+            adapted(base, {"target_modules": ["q_proj"]} | setting)
+
+    ids, targets = tokens(0, "cpu"), {"target_modules": ["lm_head" if format == "fp8" else "q_proj"], "use_dora": True}
+    model = adapted(base, targets, init_lora_weights=False)
+    wanted = model(ids).logits
+    torch.testing.assert_close(model.merge_and_unload()(ids).logits, wanted)
+
+
+def test_no_adapter_is_merged_into_an_fp8_linear_layer(tmp_path):
+    register()
+    write(tmp_path, "fp8", num_hidden_layers=1)
+    base = load(tmp_path / "quantised", experts_implementation="torch_ep")
+    model, ids = adapted(base, {"target_modules": ["q_proj", "lm_head"]}, init_lora_weights=False), tokens(0, "cpu")
+    logits = model(ids).logits
+    with pytest.raises(ValueError, match=r"is quantised.*nothing was merged"):
+        model.merge_and_unload()
+    assert torch.equal(model(ids).logits, logits)
 
 
 @pytest.mark.parametrize("device", m.DEVICES)

@@ -22,9 +22,10 @@ def install() -> None:
     if compat.SHARDS_EXPERTS:
         _sharded.install()
     if find_spec("peft"):
-        from torch_ep.integrations.transformers import _adapters
+        from torch_ep.integrations.transformers import _adapters, _merging
 
         _adapters.install()
+        _merging.install()
     if find_spec("accelerate"):  # The Trainer needs it.
         from torch_ep.integrations.transformers import _trainer
 
