@@ -115,6 +115,62 @@ def test_parameters_that_are_added_later_are_one_model_too(ranks, device):
     m.on_ranks(ranks, late_adapter, device)
 
 
+def evaluated_adapter(rank, device, mode):
+    model, batch = m.Model(1), m.batch(rank, 8, device)
+    original = copy.deepcopy(model)
+    with m.spread(model, device, (2, 1, 2)):
+        model(*batch).backward()  # FSDP cannot make its first gather in inference mode.
+        for each, seed in (model, rank), (original, 0):
+            torch.manual_seed(seed)
+            each.blocks[0].dense = Adapted(each.blocks[0].dense, device)
+        with mode():
+            torch.testing.assert_close(model(*batch), m.OneProcess(original, torch.float32, device)([batch]))
+        with torch.no_grad():
+            model.blocks[0].dense.a += rank  # as an initialisation from each rank's own activations does
+        model(*batch).backward()
+        assert torch.equal(model.blocks[0].dense.a, original.blocks[0].dense.a)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_later_parameters_are_one_model_in_an_evaluation_too(ranks, mode):
+    m.on_ranks(ranks, evaluated_adapter, "cpu", mode)
+
+
+def optimizer_after_evaluation(rank, device):
+    model, batch = m.Model(1), m.batch(rank, 8, device)
+    with m.spread(model, device, (1, 1, 4), reshard_after_forward=False):
+
+        def evaluate():
+            with torch.no_grad():
+                return model(*batch)
+
+        def step(optimizer):
+            model(*batch).backward()
+            optimizer.step()
+            model.zero_grad()
+
+        model.blocks[0].router.requires_grad_(False)
+        before, optimizer = evaluate(), m.sgd([model.blocks[0].router.weight, model.blocks[0].experts.down_proj])
+        step(optimizer)  # A frozen parameter's copy does no harm.
+        assert (after := evaluate()) != before
+
+        optimizer.add_param_group({"params": [model.first.weight]})
+        for each in optimizer, m.sgd(model.parameters()):
+            with pytest.raises(ValueError, match=r"gathered copy of \S+\.weight.*before the model's first forward"):
+                step(each)
+        assert evaluate() == after
+
+        for unit in model, *model.blocks:
+            unit.reshard()
+        first = m.whole(model.first.weight)
+        step(m.sgd(model.parameters()))
+        assert not torch.equal(m.whole(model.first.weight), first)
+
+
+def test_an_optimizer_that_holds_gathered_copies_is_refused(ranks):
+    m.on_ranks(ranks, optimizer_after_evaluation, "cpu")
+
+
 def under_ddp(rank, device, shape):
     model = m.Model().to(device)
     original = copy.deepcopy(model)

@@ -47,6 +47,16 @@ def managed_places(root: nn.Module) -> set[tuple[nn.Module, str]]:
     return places
 
 
+def gathered_copies(module: nn.Module) -> dict[int, str]:
+    """The names, by id, of the whole parameters that stand in for this unit's trainable shards while it is gathered."""
+    return {
+        id(parameter._unsharded_param): parameter._param_fqn or parameter._module_info.param_name
+        for group in _groups(module)
+        for parameter in group.fsdp_params
+        if parameter.sharded_param.requires_grad and hasattr(parameter, "_unsharded_param")
+    }
+
+
 def reshards_after_forward(root: nn.Module) -> bool:
     """Whether any unit below `root` does."""
     below = (module for module in root.modules() if module is not root)

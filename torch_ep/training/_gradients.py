@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from torch_ep._compat import eager, fsdp, hooks, modules
 from torch_ep.training import _copies
@@ -22,7 +23,7 @@ from torch_ep.training._kinds import Layer, Place, places
 def adopt(root: nn.Module, mesh: DeviceMesh, *, leave: Collection[Place] = ()) -> None:
     """Replicates each trainable parameter that FSDP does not manage when `root` runs, such as a later adapter.
 
-    It is broadcast once, and its gradients are averaged, along each dimension of `mesh` that it is not split along.
+    It is broadcast, and its gradients are averaged, along each dimension of `mesh` that it is not split along.
     """
     dimensions = _copies.dimensions(mesh)
 
@@ -30,8 +31,20 @@ def adopt(root: nn.Module, mesh: DeviceMesh, *, leave: Collection[Place] = ()) -
         managed = {*fsdp.managed_places(root), *leave}
         return [parameter for place, parameter in places(root).items() if place not in managed]
 
+    first_names = {name for name, _ in root.named_parameters()}
+    evaluated = WeakIdKeyDictionary()  # Training broadcasts them again, since an evaluation may lead to new values.
+
+    def before_forward(root: nn.Module) -> None:
+        if torch.is_grad_enabled():
+            return _replicate(unmanaged(root), dimensions)
+        later = (parameter for name, parameter in root.named_parameters() if name not in first_names)
+        if new := {parameter for parameter in filter(_is_new, later) if parameter not in evaluated}:
+            for parameter in filter(new.__contains__, unmanaged(root)):
+                _copies.broadcast(parameter, _copies.outside(parameter, dimensions))
+            evaluated.update(dict.fromkeys(new))
+
     if dimensions:
-        _before_training(root, lambda root: _replicate(unmanaged(root), dimensions))
+        root.register_forward_pre_hook(eager.OutsideGraphs(before_forward))
 
 
 def average_experts(root: nn.Module, layers: list[Layer], dimensions: list[DeviceMesh]) -> None:
@@ -58,11 +71,14 @@ def average_experts(root: nn.Module, layers: list[Layer], dimensions: list[Devic
 
 
 def _replicate(parameters: list[nn.Parameter], dimensions: list[DeviceMesh]) -> None:
-    for parameter in parameters:
-        if parameter.requires_grad and not parameter.is_meta and not hooks.has(parameter, _average):
-            copies = _copies.outside(parameter, dimensions)
-            _copies.broadcast(parameter, copies)
-            hooks.add(parameter, _average, copies)
+    for parameter in filter(_is_new, parameters):
+        copies = _copies.outside(parameter, dimensions)
+        _copies.broadcast(parameter, copies)
+        hooks.add(parameter, _average, copies)
+
+
+def _is_new(parameter: nn.Parameter) -> bool:
+    return parameter.requires_grad and not parameter.is_meta and not hooks.has(parameter, _average)
 
 
 @torch.no_grad()

@@ -69,6 +69,7 @@ class Guard:
 
         self._modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # those that have agreed here
+        self._checked: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()  # with so many tensors
         self._buffers = _rollback.Buffers()
         self._entry = group._entry()
         self._calls = self._entry.calls  # of ops, at the last agreement
@@ -224,6 +225,19 @@ class Guard:
         # A CUDA graph runs the model unseen, so being idle does not excuse the model's own optimizers.
         return ran or optimizer in self._optimizers or self.holds_any(held)
 
+    def _refuse_gathered(self, optimizer: Optimizer, held: set[int]) -> None:
+        """FSDP gives its gathered copies no gradient, so those parameters would silently never train."""
+        if self._checked.get(optimizer) == len(held):
+            return
+        modules = (module for each in self._family() for module in each._modules)
+        if names := [name for module in modules for key, name in fsdp.gathered_copies(module).items() if key in held]:
+            raise ValueError(
+                f"the optimizer holds a gathered copy of {min(names)}, which FSDP left in the model after a forward "
+                "without a backward, and which would never train; build the optimizer before the model's first "
+                "forward, or first call reshard() on each of its FSDPModules"
+            )
+        self._checked[optimizer] = len(held)
+
     def _begin_pass(self, training: bool) -> None:
         # Nothing tells a skipped step from a micro-batch but clipping, and how many passes earlier steps have had.
         overdue = self._clipped or self._passes >= min(self._last_passes, default=1)
@@ -334,6 +348,8 @@ def _agree_on_step(optimizer: Optimizer) -> None:
     try:
         for each in guards:
             each.agree("optimizer.step()", optimizer=optimizer)
+        for each in guards:
+            each._refuse_gathered(optimizer, held)
     except (Error, ValueError):
         optimizers.undo_scaled_step(optimizer)
         raise
