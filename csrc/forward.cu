@@ -3,11 +3,12 @@
 
 namespace ep {
 
-struct Choices : Layer, ForwardChoices<EP_ADAPTED, Defaults> {
+struct Choices : Layer, Defaults {
   static constexpr int kStages = EP_STAGES;
   static constexpr bool kBorrows = EP_BORROWS;
   static constexpr bool kGathers = EP_GATHERS;
   static constexpr int kGatheredColumns = kHidden;
+  static constexpr bool kAdapted = EP_ADAPTED;
 };
 using T = Traits<Choices>;
 

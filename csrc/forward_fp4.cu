@@ -4,9 +4,10 @@
 
 namespace ep {
 
-struct Choices : Layer, ForwardChoices<EP_ADAPTED, Fp4Choices> {
+struct Choices : Layer, Fp4Choices {
   static constexpr int kStages = EP_STAGES;
   static constexpr bool kBorrows = EP_BORROWS;
+  static constexpr bool kAdapted = EP_ADAPTED;
 };
 using T = Traits<Choices>;
 

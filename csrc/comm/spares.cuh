@@ -34,6 +34,11 @@ constexpr int kPatchFloats = kPatchLines * kPatchFeatures;
 
 EP_INLINE int patches_across(const Product& product) { return EP_CEIL_DIV(product.m, kPatchFeatures); }
 
+// Where a borrowed expert's share of this gradient goes, in its lender's memory.
+EP_INLINE float* inbox_of(const Context& context, const BackwardParams& p, const Loan& loan, const Product& product) {
+  return on_rank<float>(context, loan.lender, p.inboxes) + loan.inbox * p.inbox_floats + product.first_owed;
+}
+
 // Of line n and feature m, in `product.thin`.
 EP_INLINE i64 thin_place(const Product& product, int expert, int n, int m) {
   return i64(expert) * (product.n * product.m) + (product.thin_transposed ? m * product.n + n : n * product.m + m);

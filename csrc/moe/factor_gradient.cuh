@@ -136,7 +136,7 @@ class FactorGradient {
         return product_.thin.wide ? write<float>(sums, feature, line) : write<u16>(sums, feature, line);
       }
       const Loan& loan = pass.spares.loans->borrowed[task_.expert - pass.spares.first];
-      carry = on_rank<float>(context_, loan.lender, p_.inboxes) + loan.inbox * p_.inbox_floats + product_.first_owed;
+      carry = inbox_of(context_, p_, loan, product_);
     }
     each_patch(carry, [&](int j, int box, float* patch) { store(patch, as_vector(sums[j][box])); });
   }

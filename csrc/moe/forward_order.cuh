@@ -5,11 +5,6 @@
 
 namespace ep {
 
-template <bool kWithAdapters, class Base>
-struct ForwardChoices : Base {
-  static constexpr bool kAdapted = kWithAdapters;
-};
-
 template <class T>
 struct ForwardOrder {
   enum { kGateUp = 1 + T::kAdapted, kDownward = 2 * kGateUp, kPhases, kPushingPhase = kDownward };

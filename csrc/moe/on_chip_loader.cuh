@@ -9,7 +9,7 @@ template <class T>
 class OnChipLoader {
  public:
   EP_INLINE OnChipLoader(const Context& context, const Pass& pass, const Maps& maps)
-      : context_(context), pass_(pass), maps_(maps) {}
+      : loader_(context, pass, maps), pass_(pass) {}
 
   EP_INLINE void load(int expert) {
 #pragma unroll
@@ -40,27 +40,19 @@ class OnChipLoader {
   // The next stage, whose i-th box is `locate(i)`.
   template <class Locate>
   EP_INLINE void fill(int expert, int boxes, Locate locate) {
-    mbarrier_wait(context_, stage_.empty(), stage_.parity ^ 1);
-    ++issued_;
-    if (elect()) {
-      mbarrier_expect(stage_.full(), boxes * kBoxBytes);
+    loader_.fill(1, boxes * kBoxBytes, [&](const Stage<T>& stage, int, const Maps& maps) {
 #pragma unroll
       for (int i = 0; i < boxes; ++i) {
         if ((i & pass_.cluster_blocks - 1) != block_in_cluster()) continue;
         const Box box = locate(i);
-        tensor_load_shared(stage_.a() + i * kBoxBytes, maps_.map[box.map], box.column, box.line, expert, stage_.full(),
+        tensor_load_shared(stage.a() + i * kBoxBytes, maps.map[box.map], box.column, box.line, expert, stage.full(),
                            pass_.cluster_blocks);
       }
-      *const_cast<volatile int*>(&control<T>().issued) = issued_;
-    }
-    stage_.advance();
+    });
   }
 
-  const Context& context_;
+  Loader<T> loader_;
   const Pass& pass_;
-  const Maps& maps_;
-  Stage<T> stage_ = {0, 0};
-  u32 issued_ = 0;
 };
 
 }  // namespace ep

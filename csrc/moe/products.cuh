@@ -78,8 +78,8 @@ struct Products {
     const Product& product = of(task);
     const Loan& loan = p.pass.spares.loans->borrowed[task.expert - p.pass.spares.first];
     const int across = patches_across(product), first = task.m * kTileFeatures / kPatchFeatures + warpgroup.warp();
-    float* patch = on_rank<float>(context, loan.lender, p.inboxes) + loan.inbox * p.inbox_floats + product.first_owed +
-                   (i64(task.n / kPatchLines) * across + first) * kPatchFloats + warpgroup.lane() * 4;
+    float* patch = inbox_of(context, p, loan, product) + (i64(task.n / kPatchLines) * across + first) * kPatchFloats +
+                   warpgroup.lane() * 4;
 #pragma unroll
     for (int j = 0; j < kTileRows / kPatchLines; ++j, patch += across * kPatchFloats) {
       if (task.n + j * kPatchLines >= product.n) break;
