@@ -56,9 +56,9 @@ def needs_of(layer, trained=True):
     )
 
 
-def forward_plan(topology, layer, tokens, top_k, sms=SMS):
+def forward_plan(topology, layer, tokens, top_k, sms=SMS, trained=True):
     shapes = fused.Shapes(layer, tokens, top_k, wide_ids=True, wide_weights=True)
-    return plan_of(fused.forward, C.kMegaMoe, topology, shapes, layer.variant.matrix_bits == 16, sms=sms)
+    return plan_of(fused.forward, C.kMegaMoe, topology, shapes, trained and layer.variant.matrix_bits == 16, sms=sms)
 
 
 def backward_plan(topology, layer, tokens, top_k, sms=SMS, trained=True, saved_all=False):

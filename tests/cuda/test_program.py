@@ -8,11 +8,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests.cuda._plans import backward_plan, forward_plan, layer_of, plan_of
+from tests.cuda._plans import backward_plan, forward_plan, layer_of
 from torch_ep.backends.cuda import run
-from torch_ep.backends.cuda.plans import fused
 from torch_ep.backends.cuda.plans.plan import size_class
-from torch_ep.backends.cuda.runtime.structs import C
 from torch_ep.backends.cuda.topology import Topology
 
 Status = enum.IntEnum("Status", ["SUCCESS", "INVALID_VALUE"], start=0)
@@ -54,12 +52,7 @@ def test_plans_for_other_sizes_do_not_look_for_their_kernels_again(driver):
     assert len(driver.compiled) == 2
 
 
-def _inference_plan(topology, layer, tokens, top_k):
-    shapes = fused.Shapes(layer, tokens, top_k, wide_ids=True, wide_weights=True)
-    return plan_of(fused.forward, C.kMegaMoe, topology, shapes, False)
-
-
-@pytest.mark.parametrize("planner", [_inference_plan, forward_plan, backward_plan])
+@pytest.mark.parametrize("planner", [functools.partial(forward_plan, trained=False), forward_plan, backward_plan])
 @pytest.mark.parametrize("intermediate", [64, 768])
 @pytest.mark.parametrize("first", [1, 400, 32768])
 def test_the_first_call_loads_the_kernels_of_every_size(driver, planner, intermediate, first):
@@ -70,6 +63,7 @@ def test_the_first_call_loads_the_kernels_of_every_size(driver, planner, interme
     loaded = loaded_after(first)
     for tokens in 0, 1, 128, 400, 2048, 32768:
         assert loaded_after(tokens) == loaded, tokens
+    assert len(driver.compiled) <= 1
 
 
 @pytest.mark.parametrize("failing", ["map", "ep_sort", "ep_finish"])

@@ -37,19 +37,19 @@ def _experts(arguments: meta.Arguments) -> Experts:
         if up is not None and up_scales is not None:
             up, up_scales = _formats.canonical(up, up_scales)
     return Experts(
-        gate_up,
-        up,
-        down,
-        arguments.gate_up_bias,
-        arguments.down_bias,
-        arguments.interleaved,
-        activation,
-        gate_up_scales,
-        up_scales,
-        down_scales,
-        None if arguments.gate_up_lora_a is None else LoRA(*meta.ADAPTERS["gate_up_lora"](arguments)),
-        None if arguments.down_lora_a is None else LoRA(*meta.ADAPTERS["down_lora"](arguments)),
-        arguments.fp8_activations,
+        gate_up=gate_up,
+        up=up,
+        down=down,
+        gate_up_bias=arguments.gate_up_bias,
+        down_bias=arguments.down_bias,
+        interleaved=arguments.interleaved,
+        activation=activation,
+        gate_up_scales=gate_up_scales,
+        up_scales=up_scales,
+        down_scales=down_scales,
+        gate_up_lora=None if arguments.gate_up_lora_a is None else LoRA(*meta.ADAPTERS["gate_up_lora"](arguments)),
+        down_lora=None if arguments.down_lora_a is None else LoRA(*meta.ADAPTERS["down_lora"](arguments)),
+        fp8_activations=arguments.fp8_activations,
     )
 
 

@@ -65,7 +65,8 @@ class Program:
         self._empty = compat.allocator()
         driver.make_current(device)  # Encoding a tensor map needs a context, and a new thread has none.
         if plan.compile_too:
-            _compile_once(frozenset(filter(None, (*(each.source for each in plan.launches), *plan.compile_too))))
+            launched = (each.source for each in plan.launches if each.source)
+            _compile_once(frozenset((*launched, *plan.compile_too, *(source for source, _ in plan.load_too))))
         # Before any launch: loading waits for running kernels, and one of those could be this op's own barrier.
         self._kernels = [
             each.source and driver.kernel(each.source, f"ep_{each.kernel}", device) for each in plan.launches
