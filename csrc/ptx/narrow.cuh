@@ -34,6 +34,13 @@ EP_INLINE u32 pick_bytes(u32 low, u32 high, u32 selectors) {
   return picked;
 }
 
+// The bits of `set` where `mask` has ones, and those of `clear` elsewhere. The compiler would take that apart again.
+EP_INLINE u32 select_bits(u32 mask, u32 set, u32 clear) {
+  u32 selected;
+  asm("lop3.b32 %0, %1, %2, %3, 0xca;" : "=r"(selected) : "r"(mask), "r"(set), "r"(clear));
+  return selected;
+}
+
 // Free, since a multiply can select halves.
 EP_INLINE u32 repeat_half(u32 pair, bool high) {
   u32 low_twice, high_twice;
@@ -43,11 +50,10 @@ EP_INLINE u32 repeat_half(u32 pair, bool high) {
   return high ? high_twice : low_twice;
 }
 
-// Moves the sign, exponent and mantissa of a nibble at bit `low` of each half to the low ends of an element's own.
+// Moves the sign, exponent and mantissa of the low nibble of each half to the low ends of an element's own.
 // That is its value, subnormals included, once kFp4Rebias makes up for the difference of the two biases.
-EP_INLINE u32 place_nibbles(u32 pair, int low) {
-  return EP_HALF ? (pair << (9 - low) & 0x0e000e00) | (pair << (12 - low) & 0x80008000)
-                 : pair * (0x1040 >> low) & 0x81c081c0;
+EP_INLINE u32 place_nibbles(u32 pair) {
+  return EP_HALF ? (pair << 9 & 0x0e000e00) | (pair << 12 & 0x80008000) : pair * 0x1040 & 0x81c081c0;
 }
 
 constexpr u32 kFp4Rebias = EP_HALF ? 0x74007400 : 0x7e807e80;  // 2 ^ 14, 2 ^ 126
@@ -65,7 +71,7 @@ EP_INLINE Vector expand_fp4(u32 nibbles, u32 exponent) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const u32 pair = pick_bytes(even, odd, 0x8480 + i * 0x101);  // The sign bits are 0.
-    result.word[i] = multiply_pairs(multiply_pairs(place_nibbles(pair, 0), kFp4Rebias), fp4_scale(exponent));
+    result.word[i] = multiply_pairs(multiply_pairs(place_nibbles(pair), kFp4Rebias), fp4_scale(exponent));
   }
   return result;
 }
@@ -78,11 +84,21 @@ EP_INLINE Vector expand_fp4_quickly(u32 nibbles, u32 exponents, int which) {
   const u32 two_scales = __byte_perm(exponents, 0, which / 2 ? 0x4342 : 0x4140) * 128;
   const u32 scale = EP_HALF ? fp4_scale(exponents >> 8 * which & 0xff)
                             : repeat_half(multiply_pairs(two_scales, 0x6e806e80), which % 2);  // 2 ^ (126 - 32)
+  // `place_nibbles` opens a gap of `kGap` bits below a sign. One select does that for two nibbles that are `kApart`,
+  // since then neither lands on the other.
+  constexpr int kGap = EP_HALF ? 3 : 6, kApart = EP_HALF ? 2 : 1;
+  constexpr u32 kSigns = 0x80008000 | 0x80008000 >> 4 * kApart, kKept = 0x80008000 | 0x70007000 >> kGap;
   Vector result;
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const u32 pair = place_nibbles(nibbles >> i / 2 * 8 & 0x000f000f << i % 2 * 4, i % 2 * 4);
-    result.word[i] = multiply_pairs(EP_HALF ? multiply_pairs(pair, kFp4Rebias) : pair, scale);
+  for (int i = 0; i < 2; ++i) {
+    const int upper = 3 - i * (3 - kApart), rise = 12 - 4 * upper;
+    const u32 sizes = rise < kGap ? nibbles >> (kGap - rise) : nibbles << (rise - kGap);
+    const u32 both = select_bits(kSigns, nibbles << rise, sizes);
+#pragma unroll
+    for (int j = 0; j < 2; ++j) {
+      const u32 pair = both << 4 * kApart * j & kKept;
+      result.word[upper - kApart * j] = multiply_pairs(EP_HALF ? multiply_pairs(pair, kFp4Rebias) : pair, scale);
+    }
   }
   return result;
 }

@@ -10,9 +10,9 @@ namespace ep {
 // A stage has four bytes of exponents per line, which lie across two words unless every line begins on one.
 constexpr int kScaleWords = kHidden % 128 || kIntermediate % 128 ? 2 : 1;
 
-// A copy costs a trip to L2 for each line, however few bytes it takes. So the exponents of `kStagesPerCopy` stages are
-// copied together, and those of later stages land while their places are still in use: odd laps have a set of their
-// own.
+// A copy costs a trip to L2 for each line, however few bytes it takes, and many at once hold the loader up. So a
+// stage copies only a share of the lines, each for `kStagesPerCopy` stages. Those of later stages land while their
+// places are still in use, so odd laps have a set of their own.
 template <int kStagesPerCopy>
 struct StageExponents {
   static constexpr int kTogether = kStagesPerCopy;
@@ -46,26 +46,31 @@ class ExponentCopier {
     lines_ = scales.lines - box.line - own_line(), stride_ = kStep * scales.stride, end_ = scales.columns / 32 + before;
   }
 
-  // All lanes call it on the `i`-th stage, and then arrive after their copies.
+  // All lanes call it on the `i`-th stage, and then arrive after their copies. The first stage copies every share.
   EP_INLINE void copy(Stage<T> stage, int i) const {
-    if (i % kTogether) return;
+    const int first = i % kTogether * kShare, end = i ? first + kShare : T::kPart, copied = i ? kTogether : 0;
     i += lane_id() % kTogether, stage.index += lane_id() % kTogether;
     if (stage.index >= T::kStages) stage.index -= T::kStages, stage.parity ^= 1;
-    if (kTogether > 1 && i >= stages_) return;
-    u32 target = shared_address(exponents_in(stage) + (lane_id() / 16 * T::kPart + own_line()) * kScaleWords);
-    const char* source = source_ + 4 * i;
-#pragma unroll 8
-    for (int line = 0; line < T::kPart; line += kStep, source += stride_, target += kStep * 4 * kScaleWords) {
+    if (kTogether > 1 && (i < copied || i >= stages_)) return;
+    const u32 target = shared_address(exponents_in(stage) + (lane_id() / 16 * T::kPart + own_line()) * kScaleWords);
+    const char* source = source_ + 4 * i + first / kStep * stride_;
+#pragma unroll 1
+    for (int share = first; share < end; share += kShare) {
 #pragma unroll
-      for (int word = 0; word < kScaleWords; ++word) {
-        const int bytes = kScaleWords == 1 ? 4 : min(max(end_ - 4 * (i + word), 0), 4);
-        copy_word(target + 4 * word, source + 4 * word, kRagged && line >= lines_ ? 0 : bytes);
+      for (int j = 0; j < kShare / kStep; ++j, source += stride_) {
+        const int line = share + j * kStep;
+#pragma unroll
+        for (int word = 0; word < kScaleWords; ++word) {
+          const int bytes = kScaleWords == 1 ? 4 : min(max(end_ - 4 * (i + word), 0), 4);
+          copy_word(target + 4 * (line * kScaleWords + word), source + 4 * word, kRagged && line >= lines_ ? 0 : bytes);
+        }
       }
     }
   }
 
  private:
   static constexpr int kTogether = decltype(T::Extras::exponents)::kTogether;
+  static constexpr int kShare = T::kPart / kTogether;  // lines of a part
   static constexpr int kStep = 16 / kTogether;  // between a lane's lines, which must begin alike within their words
   static constexpr bool kRagged = kHidden % (4 * T::kPart) || T::kPreWidth % (4 * T::kPart);  // some pair of tiles
   static_assert(kStep % 4 == 0 && kTogether <= T::kStages);

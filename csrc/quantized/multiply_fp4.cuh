@@ -16,7 +16,8 @@ struct Fp4Choices : Defaults {
   static constexpr int kMatrixBits = 4;
   static constexpr bool kHasExtras = true;
   struct alignas(16) Extras {
-    StageExponents<1> exponents;  // A second set would take the room that pulls need.
+    // Short lines all fit in L1. Two sets of two words for each line would leave pulls no room.
+    StageExponents<(kHidden > 2560 && kScaleWords == 1) ? 4 : 1> exponents;
   };
 
   static EP_INLINE void store_piece(u16* row, int feature, const Vector& piece) {

@@ -41,6 +41,16 @@ def test_sizes_that_fill_every_tile(on, kind, tokens):
     verify(on, _kit.make(on, [tokens], experts=4, top_k=2, hidden=512, inner=256), kind, gradients=False)
 
 
+@over(phases(1))
+def test_long_lines_of_mxfp4_exponents(on):
+    """Each stage copies a share of them, for four stages. Neither GEMM has a multiple of four."""
+    rows = torch.tensor([5, 24, 40, 140])
+    problem = _kit.make(on, [int(rows.sum())], experts=len(rows), top_k=1, hidden=21 * 128, inner=3 * 128)
+    powers = torch.randint(-3, 2, (*problem.gate_up.shape[:2], 21 * 4), generator=torch.Generator().manual_seed(1))
+    problem = replace(problem, gate_up=(problem.gate_up * 2.0 ** powers.repeat_interleave(32, -1)).to(on.dtype))
+    verify(on, problem.routed([torch.repeat_interleave(rows)[:, None]]), "mxfp4", gradients=False)
+
+
 @pytest.mark.gpu
 def test_exponents_that_do_not_begin_on_a_word():
     (setup,) = phases(1)

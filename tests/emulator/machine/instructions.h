@@ -71,6 +71,12 @@ inline void mov_b64(u64& d, u32 low, u32 high) { d = u64(high) << 32 | low; }
 inline void add_u32(u32& d, u32 a, u32 b) { d = a + b; }
 inline void selp_u32(u32& d, u32 a, u32 b, bool first) { d = first ? a : b; }
 inline void setp_eq_u32(bool& d, u32 a, u32 b) { d = a == b; }
+inline void lop3_b32(u32& d, u32 a, u32 b, u32 c, u32 table) {
+  d = 0;
+  for (int i = 0; i < 8; ++i) {
+    if (table >> i & 1) d |= (i & 4 ? a : ~a) & (i & 2 ? b : ~b) & (i & 1 ? c : ~c);
+  }
+}
 inline void prmt_b32(u32& d, u32 a, u32 b, u32 selectors) {
   d = __byte_perm(a, b, selectors);
   for (int i = 0; i < 4; ++i) {
@@ -129,7 +135,7 @@ inline void mbarrier_arrive_expect_tx_b64(u32 barrier, u32 bytes) { arrive(barri
 
 // Asynchronous copies.
 inline void cp_async_global(u32 target, u64 source, u32 bytes, u32 filled) { copy_async(target, source, bytes, filled); }
-inline void cp_async_global(u32 target, u64 source, u32 bytes, bool zeros) { copy_async(target, source, bytes, zeros ? 0 : bytes); }
+inline void cp_async_global(u32 target, u64 source, u32 bytes, bool zeros, u64 = 0) { copy_async(target, source, bytes, zeros ? 0 : bytes); }
 inline void cp_async_bulk_tensor_3d_global_mbarrier_complete_tx_bytes(u32 target, u64 map, int x, int y, int z, u32 barrier, u64 = 0) {
   load_tensor(target, map, x, y, z, barrier, 0);
 }
