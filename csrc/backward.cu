@@ -9,6 +9,7 @@ namespace ep {
 
 struct Choices : Layer, Expanding<EP_MATRIX_BITS> {
   static constexpr int kStages = EP_STAGES;
+  static constexpr bool kLinked = EP_LINKED;
   static constexpr bool kBorrows = EP_BORROWS;
   static constexpr bool kGathers = EP_GATHERS;
   static constexpr int kGatheredColumns = kHidden;
@@ -93,7 +94,7 @@ struct Backward {
     return map == kTokenRing || map == kTokenDeep ? p.pass.tokens : p.grads;
   }
 
-  EP_INLINE void pull(RowMover& mover, const Window& window, const PulledRow& row, int ring_row, int rows) const {
+  EP_INLINE void pull(RowMover& mover, const Window& window, const PulledRow<T>& row, int ring_row, int rows) const {
     const Pass& pass = p.pass;
     if (uniform(p.needs_tokens || !(window.flags & kSaved))) {
       // A first row whose window was saved may have left no copy of its token.

@@ -5,6 +5,7 @@ namespace ep {
 
 struct Choices : Layer, Defaults {
   static constexpr int kStages = EP_STAGES;
+  static constexpr bool kLinked = EP_LINKED;
   static constexpr bool kBorrows = EP_BORROWS;
   static constexpr bool kGathers = EP_GATHERS;
   static constexpr int kGatheredColumns = kHidden;
@@ -13,7 +14,7 @@ struct Choices : Layer, Defaults {
 using T = Traits<Choices>;
 
 struct Forward : ForwardRows<T> {
-  EP_INLINE void pull(RowMover& mover, const Window&, const PulledRow& own, int ring_row, int rows) const {
+  EP_INLINE void pull(RowMover& mover, const Window&, const PulledRow<T>& own, int ring_row, int rows) const {
     pull_into(mover, own.source(p.pass.tokens), p.pass.token_ring, ring_row, rows);
   }
 

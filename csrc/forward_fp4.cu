@@ -6,6 +6,7 @@ namespace ep {
 
 struct Choices : Layer, Fp4Choices {
   static constexpr int kStages = EP_STAGES;
+  static constexpr bool kLinked = EP_LINKED;
   static constexpr bool kBorrows = EP_BORROWS;
   static constexpr bool kAdapted = EP_ADAPTED;
 };
@@ -13,7 +14,7 @@ using T = Traits<Choices>;
 
 struct Fp4Forward : ForwardRows<T> {
   // Rows are put in the main loop's order as they pass through shared memory.
-  EP_INLINE void pull(RowMover& mover, const Window&, const PulledRow& own, int ring_row, int rows) const {
+  EP_INLINE void pull(RowMover& mover, const Window&, const PulledRow<T>& own, int ring_row, int rows) const {
     const Pass& pass = p.pass;
     const RowSource source = own.source(pass.tokens);
     char* target = reinterpret_cast<char*>(pass.token_ring + i64(ring_row) * kHidden);

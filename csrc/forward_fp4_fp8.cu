@@ -6,6 +6,7 @@ namespace ep {
 
 struct Choices : Layer, Fp4Fp8Choices {
   static constexpr int kStages = EP_STAGES;
+  static constexpr bool kLinked = EP_LINKED;
   static constexpr bool kBorrows = EP_BORROWS;
   static constexpr bool kAdapted = EP_ADAPTED;
 };
@@ -21,7 +22,7 @@ struct ReorderedRows : StagedFp8Rows<T> {
 
 struct Fp4Fp8Forward : Fp8Rings<T> {
   // Rows are put in the main loop's order as they pass through shared memory.
-  EP_INLINE void pull(RowMover& mover, const Window&, const PulledRow& own, int ring_row, int rows) const {
+  EP_INLINE void pull(RowMover& mover, const Window&, const PulledRow<T>& own, int ring_row, int rows) const {
     pull_tokens(mover, own, ring_row, rows, [](u32 staging, int bytes) {
       reorder_staged(staging, bytes, [](Vector* pieces, u32 i, const Vector& piece) {
 #pragma unroll

@@ -7,13 +7,14 @@ namespace ep {
 
 struct Choices : Layer, Fp8Choices {
   static constexpr int kStages = EP_STAGES;
+  static constexpr bool kLinked = EP_LINKED;
   static constexpr bool kBorrows = EP_BORROWS;
   static constexpr bool kAdapted = EP_ADAPTED;
 };
 using T = Traits<Choices>;
 
 struct Fp8Forward : Fp8Rings<T> {
-  EP_INLINE void pull(RowMover& mover, const Window&, const PulledRow& own, int ring_row, int rows) const {
+  EP_INLINE void pull(RowMover& mover, const Window&, const PulledRow<T>& own, int ring_row, int rows) const {
     pull_tokens(mover, own, ring_row, rows);
   }
 

@@ -21,6 +21,9 @@ struct Defaults {
   static constexpr bool kGathers = false;
   static constexpr int kGatheredColumns = 0;
 
+  // Rows come from peers too, and results go home to them.
+  static constexpr bool kLinked = false;
+
   // Experts from L on are borrowed, and lie in the spares.
   static constexpr bool kBorrows = false;
 

@@ -47,7 +47,7 @@ struct Fp8Rings : ForwardOrder<T> {
 
   // `change(staging, bytes)` may change the values on their way.
   template <class... Change>
-  EP_INLINE void pull_tokens(RowMover& mover, const PulledRow& own, int ring_row, int rows, Change... change) const {
+  EP_INLINE void pull_tokens(RowMover& mover, const PulledRow<T>& own, int ring_row, int rows, Change... change) const {
     constexpr int kQuads = EP_CEIL_DIV(kHiddenStages<T>, 4);
     const Pass& pass = p.pass;
     const RowSource source = own.source(pass.tokens);

@@ -10,12 +10,13 @@
 namespace ep {
 
 // The row that one lane of a pull has, if it has any.
+template <class T>
 class PulledRow {
  public:
   // The whole warp constructs it. `row` is -1 in a lane that has none, which then points at this rank.
   EP_INLINE PulledRow(const Context& context, const Pass& pass, const Window& window, int row)
       : context_(context), pass_(pass), origin_(row < 0 ? context.rank * pass.rank_slots : pass.origins[row]) {
-    if (!pass.repeats.row_of || Origin(origin_, pass.rank_slots).rank == context.rank) return;
+    if (!T::kLinked || Origin(origin_, pass.rank_slots).rank == context.rank) return;
     const int first_slot = token() * pass.top_k, rows = pass.summary->rows;
     int first = row, last = row;
 #pragma unroll 4
@@ -32,7 +33,7 @@ class PulledRow {
 
   // The whole warp calls it, before it reads.
   EP_INLINE void await_copy() {
-    if (!__any_sync(kAllLanes, role_ == kRepeat)) return;
+    if (!T::kLinked || !__any_sync(kAllLanes, role_ == kRepeat)) return;
     const int* left = pass_.repeats.copy_of + (role_ == kRepeat ? token() : 0);
     await(context_, {left, role_ == kRepeat ? 1 : -0x7fffffff - 1});
     if (role_ == kRepeat) copy_ = load_relaxed(left) - 1;
@@ -41,6 +42,7 @@ class PulledRow {
 
   // Once the room for copies has run out, a repeat crosses the link too.
   EP_INLINE RowSource source(const Tokens& tokens, bool use_copies = true) const {
+    if constexpr (!T::kLinked) return {reinterpret_cast<const char*>(tokens.region) + token() * tokens.stride, nullptr};
     char* copy =
         role_ != kOnly && use_copies && copy_ < pass_.repeats.room ? tokens.copies + copy_ * tokens.stride : nullptr;
     if (copy && role_ == kRepeat) return {copy, nullptr};

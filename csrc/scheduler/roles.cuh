@@ -58,12 +58,17 @@ EP_INLINE void pull_rows(const Context& context, const Program& program, RowMove
       if (fetching) fetching = fetch_spares(context, program, mover, w, borrowed);
       if (borrowed) await(context, {&pass.spares.loans->fetched, pieces_to_fetch(pass.spares)});
     }
-    // A window's rows are in the order of their senders. Each rank begins with its own, so no peer serves all at once.
-    const int before = tickets_before<T>(pass, kPull, w), count = tickets_before<T>(pass, kPull, w + 1) - before;
-    const int turned = ticket - before + int(u32(count * context.rank) / u32(context.ranks));
-    const int first = (turned < count ? turned : turned - count) << pass.pull_shift;
+    const int before = tickets_before<T>(pass, kPull, w);
+    int index = ticket - before;
+    if constexpr (T::kLinked) {
+      // A window's rows are in the order of their senders. Each rank begins with its own, so no peer is swamped.
+      const int count = tickets_before<T>(pass, kPull, w + 1) - before;
+      index += u32(count * context.rank) / u32(context.ranks);
+      if (index >= count) index -= count;
+    }
+    const int first = index << pass.pull_shift;
     const int rows = uniform(min(1 << pass.pull_shift, window.rows - first));
-    PulledRow row(context, pass, window, lane_id() < rows ? window.first_row + first + lane_id() : -1);
+    PulledRow<T> row(context, pass, window, lane_id() < rows ? window.first_row + first + lane_id() : -1);
     if constexpr (!kOpening) await(context, program.pull_goal(w, lane_anew()));
     row.await_copy();
     program.pull(mover, window, row, u32(w) % pass.ring_windows * pass.window_rows + first, rows);
@@ -106,7 +111,7 @@ EP_INLINE void await_loader(const Context& context, const u32& stages) {
 template <class T, class Program>
 EP_INLINE void schedule_tasks(const Context& context, const Program& program) {
   const Pass& pass = program.pass();
-  Steps<T, Program::kPhases, Program::kPushingPhase> steps(pass, context.ranks > 1);
+  Steps<T, Program::kPhases, Program::kPushingPhase> steps(pass);
   // Left to a race, a few tasks would all go to the SMs nearest the counter, which share their path to L2.
   if (pass.read_once && blockIdx.x / 2 >= tickets_before<T>(pass, 1 + T::kAdapted, control<T>().windows))
     __nanosleep(700);

@@ -86,7 +86,7 @@ struct Place {
 template <class T, int kPhases, int kPushing>
 class Steps {
  public:
-  EP_INLINE Steps(const Pass& pass, bool spreads) : pass_(pass), spreads_(spreads) { read(); }
+  EP_INLINE explicit Steps(const Pass& pass) : pass_(pass) { read(); }
 
   EP_INLINE Place locate(int ticket) {
     u32 beyond;
@@ -96,7 +96,7 @@ class Steps {
       read();
     }
     const int lane = __ffs(beyond) - 1;
-    if (spreads_) ticket = in_phase_order(ticket, lane);
+    if constexpr (T::kLinked) ticket = in_phase_order(ticket, lane);
     int phase = 0, begin = 0;
 #pragma unroll
     for (int p = 1; p < kPhases; ++p) {
@@ -134,7 +134,6 @@ class Steps {
   }
 
   const Pass& pass_;
-  bool spreads_;
   int first_ = 0;
   int ends_[kPhases];  // where this lane's step begins, then where each of its phases ends
 };

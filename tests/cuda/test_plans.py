@@ -99,8 +99,8 @@ dispatch_backward buffers:
   barrier<<<1, 128, 0>>> waits
   combine<<<130, 512, 131072>>>; barrier<<<1, 128, 0>>> waits
   finish<<<130, 768, 0>>>
-forward buffers: slot_keys=32768 summary=36 windows=1888 counters=1856 origins=262144 row_of=262144 copy_of=32768
-    copies_of_tokens=16777216 token_ring=62914560 activation_ring=40108032
+forward buffers: slot_keys=32768 summary=36 windows=3264 counters=3232 origins=262144 row_of=262144 copy_of=32768
+    copies_of_tokens=16777216 token_ring=31457280 activation_ring=21233664
   sort<<<32, 1024, 5124>>>; publish<<<98, 1024, 0>>> early; barrier<<<1, 128, 0>>> early waits
   plan<<<65, 128, 1300>>>; forward<<<130, 384, 232448>>> cluster=2 early; barrier<<<1, 128, 0>>> early waits
   finish<<<130, 768, 0>>>
@@ -148,8 +148,8 @@ dispatch_backward buffers:
   combine<<<130, 512, 131072>>>; barrier<<<1, 128, 0>>> waits
   finish<<<130, 768, 0>>>; exchange<<<1, 128, 0>>> waits
   finish<<<130, 768, 0>>>; finish<<<130, 768, 0>>> early
-forward buffers: slot_keys=65536 histograms=23552 summary=36 windows=1888 counters=1856 origins=262144 row_of=262144
-    copy_of=32768 copies_of_tokens=16777216 token_ring=62914560 activation_ring=40108032
+forward buffers: slot_keys=65536 histograms=23552 summary=36 windows=3264 counters=3232 origins=262144 row_of=262144
+    copy_of=32768 copies_of_tokens=16777216 token_ring=31457280 activation_ring=21233664
   route<<<2, 1024, 0>>>; pack<<<130, 512, 131072>>>; exchange<<<1, 128, 0>>> waits
   histogram<<<46, 1024, 512>>>; sort<<<46, 1024, 7172>>> early; barrier<<<1, 128, 0>>> early waits
   plan<<<129, 128, 1300>>>; forward<<<130, 384, 232448>>> cluster=2 early; barrier<<<1, 128, 0>>> early waits
@@ -171,9 +171,9 @@ def test_one_token_on_fp8_experts_that_may_be_lent():
     assert_expected_inline(
         fused(BALANCED, layer_of(L, H, I, bits=8), tokens=1),
         """\
-forward buffers: slot_keys=32 loans=432 spares=9439744 summary=36 windows=1952 counters=1920 origins=262144
-    row_of=262144 copy_of=32768 copies_of_tokens=8650752 token_ring=122683392 activation_ring=70778880
-    token_scales=3833856 activation_scales=2211840
+forward buffers: slot_keys=32 loans=432 spares=9439744 summary=36 windows=3328 counters=3296 origins=262144
+    row_of=262144 copy_of=32768 copies_of_tokens=8650752 token_ring=61341696 activation_ring=50135040
+    token_scales=1916928 activation_scales=1566720
   sort<<<1, 128, 1540>>>; quantize<<<1, 1024, 0>>> early; balance<<<1, 128, 15016>>> early waits
   plan<<<5, 256, 1460>>>; lend<<<130, 512, 0>>> early; await_lenders<<<1, 128, 0>>> early waits
   forward_fp8<<<130, 384, 232448>>> cluster=2 early; barrier<<<1, 128, 0>>> early waits
@@ -275,7 +275,7 @@ backward<<<130, 384, 232448>>> cluster=2 early
     stride=4096 copies=copies_of_tokens} repeats={row_of=row_of copy_of=copy_of room=4096} token_ring=token_ring
     saved=saved spares={loans=loans shelves=8457216 experts=spares stride=9551872 pieces=292 first=16
     adapters=spares+9437184} activation={alpha=1.0 limit=inf} rank_slots=8192 top_k=8 cluster_blocks=2 row_box=96
-    window_rows=1536 ring_windows=20 pull_shift=3 opening_tickets=390 narrow_lag=3 adapters=adapters
+    window_rows=1536 ring_windows=20 pull_shift=2 opening_tickets=774 narrow_lag=3 adapters=adapters
     adapter_stride=114688 terms=[{}, {low_ring=low_ring_into_down slices=1 map=19 stages=6 scale=1.0},
     {low_ring=low_ring_from_down slices=1 map=5 stages=16 scale=1.0 narrowing=24576 widening=90112}, {}]}
     grads={region=4262912 stride=4096 copies=copies_of_grads} scalars=127318016 row_weights=row_weights

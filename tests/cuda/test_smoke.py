@@ -124,7 +124,7 @@ def test_the_layers_launch_every_kernel_and_need_few_variants():
             layer(runner)
     text = "".join(path.read_text() for path in CSRC.glob("*.cu") if path.stem != "competitor")
     assert set(launched) == set(re.findall(r"\bep_\w+(?=\()", text))
-    variants = {call.args[0]._replace(linked=False) for call in source.call_args_list}  # At this I it changes nothing.
+    variants = {call.args[0]._replace(linked=False) for call in source.call_args_list}
     kinds = {(each.backward, each.matrix_bits, each.borrows, each.adapted) for each in variants}
     assert kinds == {(way, bits, both, both) for way in (False, True) for bits in (16, 8, 4) for both in (False, True)}
     assert len(variants) == len(kinds) + 4  # the three that gather, and the one with FP8 activations

@@ -94,16 +94,19 @@ class Variant(NamedTuple):
 
     @property
     def can_gather(self) -> bool:
-        narrow = self.intermediate < _NARROW and self.hidden % C.kBox == 0
-        return narrow and self.matrix_bits == 16 and not self.adapted
+        in_place = not self.linked and self.hidden % C.kBox == 0
+        return self.narrow and in_place and self.matrix_bits == 16 and not self.adapted
+
+    @property
+    def narrow(self) -> bool:
+        return self.intermediate < (_NARROW_LINKED if self.linked else _NARROW)
 
     @property
     def stages(self) -> int:
         """Cooperative stages are larger. Narrow experts get through rows so fast that the pull needs the room more."""
         if self.fp8_rows and self.matrix_bits == 4:
             return 5  # Both operands are narrow.
-        narrow = self.intermediate < (_NARROW_LINKED if self.linked else _NARROW)
-        return 4 if self.cooperative or self.on_chip or (narrow and not self.gathers) else 5
+        return 4 if self.cooperative or self.on_chip or (self.narrow and not self.gathers) else 5
 
     def source(self) -> Source:
         return Source.of(
@@ -117,6 +120,7 @@ class Variant(NamedTuple):
             down_transposed=self.down_transposed,
             matrix_bits=self.matrix_bits,
             gathers=self.gathers,
+            linked=self.linked,
             borrows=self.borrows,
             adapted=self.adapted,
             stages=self.stages,

@@ -206,7 +206,7 @@ def _variant(builder: Builder, shapes: Shapes, backward: bool) -> Variant:
         backward=backward, linked=topology.has_peers, borrows=balance.applies(topology, layer)
     )
     # The router weights' gradient reads the ring for the bias of `down`.
-    return variant._replace(gathers=variant.can_gather and not topology.has_peers and not layer.has("down_bias"))
+    return variant._replace(gathers=variant.can_gather and not layer.has("down_bias"))
 
 
 def _pack_adapters(
