@@ -106,7 +106,8 @@ def test_clean(program, tool):
     if program == "on_gin":
         _loopback.build()  # or skips
     options = [f"--tool={tool}", "--kernel-name=kns=ep_", "--report-api-errors=no", "--error-exitcode=3"]
-    options.append("--target-processes=all")
+    # synccheck ends the program when its table of barriers is full. A block has under 50, yet 512 places were too few.
+    options += ["--target-processes=all", "--num-cuda-barriers=8192"]
     path = os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]))
     # Without the cache, each tensor is an allocation of its own, whose bounds memcheck knows.
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "PYTHONPATH": path}

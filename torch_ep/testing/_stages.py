@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from torch_ep import _members
+from torch_ep.backends import rails
 from torch_ep.backends.cuda.plans.builder import Builder
 from torch_ep.backends.cuda.plans.plan import Fields, Launch, Plan
 from torch_ep.backends.cuda.run import Stage
 from torch_ep.backends.cuda.runtime.driver import check
+from torch_ep.backends.rails._links import DeviceLink, Mapped
 
 
 class Streams:
@@ -85,7 +87,9 @@ def first_of(world_size: int) -> Iterator[None]:
         return plan._replace(launches=tuple(map(_only_arriving, plan.launches)))
 
     make = mock.patch.object(_members.thread, "make", lambda: _FirstOf(world_size))
-    with make, mock.patch.object(Builder, "plan", unanswered):
+    # A real network would wait for the other domains to connect.
+    link = mock.patch.object(rails, "_link", lambda _, members, rank, peers: DeviceLink(rank, members, Mapped(rank)))
+    with make, link, mock.patch.object(Builder, "plan", unanswered):
         yield
 
 
