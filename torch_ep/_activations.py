@@ -45,6 +45,9 @@ class SwiGLU(Activation):
             if isinstance(value, bool) or not isinstance(value, (float, torch.SymFloat, Real)):
                 raise TypeError(f"SwiGLU: {name} must be of type float, got {type(value).__name__}")
         meta.check("SwiGLU", self._name, self.alpha, self.limit, self.up_offset)
+        for name in "alpha", "limit", "up_offset":
+            if isinstance(getattr(self, name), int):  # Torch takes none past 64 bits.
+                object.__setattr__(self, name, float(getattr(self, name)))
         # With `dynamic=True`, reading a float makes torch 2.11 trace the whole graph twice. Reading a bool does not.
         object.__setattr__(self, "_plain", self.alpha == 1 and self.limit is None and self.up_offset == 0)
 

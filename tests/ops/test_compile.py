@@ -126,7 +126,7 @@ def test_an_activation_made_inside_the_graph(routing, experts):
         return torch_ep.mega_moe(*inputs, activation=torch_ep.SwiGLU(alpha, limit))
 
     compiled, inputs = torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=True), (*routing(5), *experts)
-    for settings in [(1.0, None), (1.5, None), (1.0, 0.5)]:
+    for settings in [(1.0, None), (1.5, None), (1.0, 0.5), (2, 1)]:
         assert torch.equal(compiled(*settings, *inputs), model(*settings, *inputs))
 
 
