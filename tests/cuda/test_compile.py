@@ -17,7 +17,7 @@ nvrtc = pytest.importorskip("cuda.bindings.nvrtc")
 BF16, FP16 = torch.bfloat16, torch.float16
 DEEPSEEK, FINE, GPT_OSS, TINY = (7168, 2048), (1536, 256), (2880, 2880), (32, 16)
 
-# One of each GEMM kernel, as the benchmark runs it.
+# One of each GEMM kernel, as the benchmark runs it, and both directions among peers.
 GEMMS = [
     Variant(*DEEPSEEK),
     Variant(*DEEPSEEK, backward=True),
@@ -25,6 +25,7 @@ GEMMS = [
     Variant(*DEEPSEEK, matrix_bits=4),
     Variant(*DEEPSEEK, matrix_bits=4, fp8_activations=True),
     Variant(*FINE, gathers=True, on_chip=True),
+    *(Variant(*DEEPSEEK, backward=backward, linked=True) for backward in (False, True)),
 ]
 # Every layout, in both directions. Sizes, dtype, activation and gathering take turns among them.
 LAYOUTS = [
@@ -52,17 +53,19 @@ OTHER_VARIANTS = [
     Variant(*GPT_OSS, matrix_bits=4, interleaved=True),
     Variant(*DEEPSEEK, dtype=FP16, matrix_bits=4, activation="relu2"),
     Variant(*GPT_OSS, matrix_bits=4, fp8_activations=True, interleaved=True),
-    Variant(416, 160, dtype=FP16, matrix_bits=4, fp8_activations=True, activation="relu2", borrows=True),
+    Variant(416, 160, dtype=FP16, matrix_bits=4, fp8_activations=True, activation="relu2", linked=True, borrows=True),
     Variant(*FINE, gathers=True, on_chip=True, dtype=FP16, activation="geglu", gate_up_transposed=True),
     Variant(*FINE, gathers=True, on_chip=True, activation="relu2", down_transposed=True),
     Variant(320, 136, gathers=True, on_chip=True),
     Variant(64, 8, gathers=True, on_chip=True, dtype=FP16),
     *(Variant(2048, 768, backward=backward, linked=True, borrows=True) for backward in (False, True)),
+    *(Variant(*DEEPSEEK, matrix_bits=bits, linked=True) for bits in (8, 4)),
+    Variant(*DEEPSEEK, matrix_bits=4, fp8_activations=True, linked=True),
     Variant(*DEEPSEEK, backward=True, matrix_bits=8),
     Variant(*GPT_OSS, backward=True, matrix_bits=4, interleaved=True),
     Variant(*GPT_OSS, backward=True, dtype=FP16, matrix_bits=4, activation="relu2"),
     *(
-        Variant(*DEEPSEEK, backward=backward, matrix_bits=bits, borrows=borrows, adapted=adapted)
+        Variant(*DEEPSEEK, backward=backward, matrix_bits=bits, linked=True, borrows=borrows, adapted=adapted)
         for backward in (False, True)
         for bits, borrows, adapted in [(16, True, False), (16, False, True), (8, True, True), (4, False, True)]
     ),
@@ -143,6 +146,7 @@ def test_other_variants(variant):
 @pytest.mark.parametrize("option", ["adapted", "borrows"])
 def test_fp8_activations_keep_their_pipeline_with(option):
     """These two spill a few words."""
-    report = report_of(Variant(*DEEPSEEK, matrix_bits=4, fp8_activations=True, **{option: True}).source(), "sm_90a")
+    variant = Variant(*DEEPSEEK, matrix_bits=4, fp8_activations=True, linked=True, **{option: True})
+    report = report_of(variant.source(), "sm_90a")
     assert int(re.search(r"(\d+) bytes spill stores", report)[1]) <= 16, report
     assert not re.search(r"C75\d\d|warning", report), report

@@ -177,7 +177,7 @@ def test_the_profiler_shows_each_op_under_its_own_name(group, routing, experts, 
     ]
 
 
-def test_an_activation_takes_integers_of_any_size(routing, experts):
+def test_an_activation_takes_integers_past_64_bits(routing, experts):
     inputs = *routing(5), *experts
     whole, real = (torch_ep.SwiGLU(*map(kind, (2, 10**20, 1))) for kind in (int, float))
     assert torch.equal(torch_ep.mega_moe(*inputs, activation=whole), torch_ep.mega_moe(*inputs, activation=real))

@@ -135,7 +135,7 @@ inline void mbarrier_arrive_expect_tx_b64(u32 barrier, u32 bytes) { arrive(barri
 
 // Asynchronous copies.
 inline void cp_async_global(u32 target, u64 source, u32 bytes, u32 filled) { copy_async(target, source, bytes, filled); }
-inline void cp_async_global(u32 target, u64 source, u32 bytes, bool zeros, u64 = 0) { copy_async(target, source, bytes, zeros ? 0 : bytes); }
+inline void cp_async_global(u32 target, u64 source, u32 bytes, bool zeros) { copy_async(target, source, bytes, zeros ? 0 : bytes); }
 inline void cp_async_bulk_tensor_3d_global_mbarrier_complete_tx_bytes(u32 target, u64 map, int x, int y, int z, u32 barrier, u64 = 0) {
   load_tensor(target, map, x, y, z, barrier, 0);
 }
