@@ -3,13 +3,9 @@
 
 namespace ep {
 
-struct Choices : Layer, Defaults {
-  static constexpr int kStages = EP_STAGES;
-  static constexpr bool kLinked = EP_LINKED;
-  static constexpr bool kBorrows = EP_BORROWS;
+struct Choices : FusedLayer, Defaults {
   static constexpr bool kGathers = EP_GATHERS;
   static constexpr int kGatheredColumns = kHidden;
-  static constexpr bool kAdapted = EP_ADAPTED;
 };
 using T = Traits<Choices>;
 

@@ -4,12 +4,7 @@
 
 namespace ep {
 
-struct Choices : Layer, Fp4Choices {
-  static constexpr int kStages = EP_STAGES;
-  static constexpr bool kLinked = EP_LINKED;
-  static constexpr bool kBorrows = EP_BORROWS;
-  static constexpr bool kAdapted = EP_ADAPTED;
-};
+struct Choices : FusedLayer, Fp4Choices {};
 using T = Traits<Choices>;
 
 struct Fp4Forward : ForwardRows<T> {

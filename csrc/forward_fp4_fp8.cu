@@ -4,12 +4,7 @@
 
 namespace ep {
 
-struct Choices : Layer, Fp4Fp8Choices {
-  static constexpr int kStages = EP_STAGES;
-  static constexpr bool kLinked = EP_LINKED;
-  static constexpr bool kBorrows = EP_BORROWS;
-  static constexpr bool kAdapted = EP_ADAPTED;
-};
+struct Choices : FusedLayer, Fp4Fp8Choices {};
 using T = Traits<Choices>;
 
 // A tile's rows as an adapter narrows them, in their first order.

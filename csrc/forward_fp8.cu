@@ -5,12 +5,7 @@
 
 namespace ep {
 
-struct Choices : Layer, Fp8Choices {
-  static constexpr int kStages = EP_STAGES;
-  static constexpr bool kLinked = EP_LINKED;
-  static constexpr bool kBorrows = EP_BORROWS;
-  static constexpr bool kAdapted = EP_ADAPTED;
-};
+struct Choices : FusedLayer, Fp8Choices {};
 using T = Traits<Choices>;
 
 struct Fp8Forward : Fp8Rings<T> {

@@ -23,24 +23,12 @@ EP_INLINE void schedule_windows(const Context& context, const Pass& pass) {
   }
 }
 
-EP_INLINE void set_up_barriers(const Pass& pass) {
-  SharedControl<T>& c = control<T>();
-  const int i = threadIdx.x;
-  if (i < T::kStages) {
-    mbarrier_init(shared_address(&c.full[i]), 1 + kPullWarps * 32);  // the loader, and each lane that gathers
-    mbarrier_init(shared_address(&c.empty[i]), 2 * kWarpgroupThreads / 32 * pass.cluster_blocks);
-  }
-  if (i < kQueue) mbarrier_init(shared_address(&c.task_ready[i]), 1);
-  if (i == 0) c.issued = 0;
-  fence_mbarrier_init();
-  sync_cluster();
-}
-
 extern "C" __global__ void __launch_bounds__(kGemmThreads, 1)
     ep_forward_on_chip(const __grid_constant__ Context context, const __grid_constant__ ForwardParams p,
                        const __grid_constant__ Maps maps) {
   if (!enter(context)) return;
-  set_up_barriers(p.pass);
+  set_up_barriers<T>(p.pass);
+  sync_cluster();
   const int warp = warp_id();
   if (warp >= 4) {
     grow_registers<224>();

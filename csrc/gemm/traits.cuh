@@ -11,7 +11,7 @@ namespace ep {
 constexpr int kLineBytes = kBox * 2;
 constexpr int kBoxBytes = kBox * kLineBytes;
 
-// A kernel derives its choices from these, and adds `kStages`, the number of stages in shared memory.
+// A kernel derives its choices from these and from `FusedLayer`, which has the host's.
 struct Defaults {
   // A tile of a matrix has two parts. As a rule one warpgroup multiplies both, and the two warpgroups take turns by
   // task. If they cooperate instead, they share every task, and its parts and stages are twice the size.
@@ -20,15 +20,6 @@ struct Defaults {
   // No rows are pulled into rings: the GEMMs read them where they are, each `kGatheredColumns` long.
   static constexpr bool kGathers = false;
   static constexpr int kGatheredColumns = 0;
-
-  // Rows come from peers too, and results go home to them.
-  static constexpr bool kLinked = false;
-
-  // Experts from L on are borrowed, and lie in the spares.
-  static constexpr bool kBorrows = false;
-
-  // Adapters add their terms to the GEMMs.
-  static constexpr bool kAdapted = false;
 
   // Of one value, as TMA loads it.
   static constexpr int kMatrixBits = 16;

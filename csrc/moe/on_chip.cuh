@@ -8,8 +8,9 @@
 
 namespace ep {
 
-struct OnChip : Layer, Defaults {
-  static constexpr int kStages = EP_STAGES;
+struct OnChip : FusedLayer, Defaults {
+  static constexpr bool kGathers = true;
+  static constexpr int kWarpgroupsPerTask = 2;
   static constexpr int kRows = kCooperativeRows;
   static constexpr int kStageDepth = kBox;
   static constexpr int kPartBytes = 2 * kBoxBytes;

@@ -8,6 +8,14 @@
 
 namespace ep {
 
+// What the host chooses for every fused kernel.
+struct FusedLayer : Layer {
+  static constexpr int kStages = EP_STAGES;     // in shared memory
+  static constexpr bool kLinked = EP_LINKED;    // Rows come from peers too, and results go home to them.
+  static constexpr bool kBorrows = EP_BORROWS;  // Experts from L on are borrowed, and lie in the spares.
+  static constexpr bool kAdapted = EP_ADAPTED;  // Adapters add their terms to the GEMMs.
+};
+
 template <class T>
 constexpr Layout kGateUpLayout = T::kGateUpTransposed ? kTransposedA : kPlain;
 

@@ -34,7 +34,7 @@ EP_INLINE u32 pick_bytes(u32 low, u32 high, u32 selectors) {
   return picked;
 }
 
-// The bits of `set` where `mask` has ones, and those of `clear` elsewhere. The compiler would take that apart again.
+// The bits of `set` where `mask` has ones, and those of `clear` elsewhere.
 EP_INLINE u32 select_bits(u32 mask, u32 set, u32 clear) {
   u32 selected;
   asm("lop3.b32 %0, %1, %2, %3, 0xca;" : "=r"(selected) : "r"(mask), "r"(set), "r"(clear));

@@ -174,24 +174,30 @@ EP_INLINE void compute_tasks(const Context& context, const Program& program, War
   }
 }
 
-// False if the group has faulted.
-template <class T, class Program>
-EP_INLINE bool set_up(const Context& context, const Program& program) {
+template <class T>
+EP_INLINE void set_up_barriers(const Pass& pass) {
   SharedControl<T>& c = control<T>();
   const int i = threadIdx.x, warps = kWarpgroupThreads / 32;
   if (i < T::kStages) {
     // The loader's expected bytes, and each lane that gathers rows or copies extras.
     mbarrier_init(shared_address(&c.full[i]), 1 + (T::kGathers * kPullWarps + T::kHasExtras) * 32);
-    mbarrier_init(shared_address(&c.empty[i]), warps * T::kWarpgroupsPerTask * program.pass().cluster_blocks);
+    mbarrier_init(shared_address(&c.empty[i]), warps * T::kWarpgroupsPerTask * pass.cluster_blocks);
   }
   if (i < kQueue) mbarrier_init(shared_address(&c.task_ready[i]), 1);
   if (i < 2) mbarrier_init(shared_address(&c.turn[i]), warps);
   if (i == 0) c.issued = 0;
   fence_mbarrier_init();
+}
+
+// False if the group has faulted.
+template <class T, class Program>
+EP_INLINE bool set_up(const Context& context, const Program& program) {
+  set_up_barriers<T>(program.pass());
+  const int i = threadIdx.x;
   // Three warps read at once, the first of them in `enter`.
   await_previous_kernel();
   if (i / 32 == 1 && lane_id() < Program::kPhases) phase_of<T>(lane_id()) = program.phase(lane_id());
-  if (i == 64) c.windows = program.pass().summary->windows;
+  if (i == 64) control<T>().windows = program.pass().summary->windows;
   return enter(context);
 }
 

@@ -121,4 +121,4 @@ def test_the_plan_chooses_from_shapes(tokens, ranks, layer, kernel):
 @pytest.mark.parametrize("tokens", [1, 24576])
 def test_either_kernel_is_compiled_with_the_other(tokens):
     plan = forward_plan(Topology(), layer_of(128, 1536, 256), tokens, 8)
-    assert {"forward.cu", "forward_on_chip.cu"} <= {source.file for source in plan.compile_too}
+    assert {"forward.cu", "forward_on_chip.cu"} <= {source.file for source, _ in plan.load_too}

@@ -64,7 +64,7 @@ class Program:
         self.plan, self._device, self._exchange = plan, device, exchange
         self._empty = compat.allocator()
         driver.make_current(device)  # Encoding a tensor map needs a context, and a new thread has none.
-        if plan.compile_too:
+        if plan.compile_too or plan.load_too:
             launched = (each.source for each in plan.launches if each.source)
             _compile_once(frozenset((*launched, *plan.compile_too, *(source for source, _ in plan.load_too))))
         # Before any launch: loading waits for running kernels, and one of those could be this op's own barrier.

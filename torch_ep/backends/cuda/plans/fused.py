@@ -44,9 +44,8 @@ def forward(way: Direct, shapes: Shapes, saves: bool) -> None:
     work = _workload(builder, variant, layer, tokens)
     work, schedule = on_chip.choose(builder, work, _cluster_blocks(builder)) or (work, forward_schedule(work))
     few = not saves and steps.has_few_slots(builder, tokens, layer.experts, schedule.window_rows)
-    if not saves:
-        for kernel in "plan_few", "histogram", "sort", "plan":
-            builder.may_launch(kernel)
+    for kernel in "plan_few", "histogram", "sort", "plan":  # A call with no tokens saves nothing, even in training.
+        builder.may_launch(kernel)
     slots = builder.buffer("slot_keys", tokens.slots * 4)
     order = None if few else steps.sort(builder, tokens._replace(weights={}), layer.experts, slots)
     if fp8 and not builder.topology.has_rail:

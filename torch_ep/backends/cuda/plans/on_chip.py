@@ -16,7 +16,6 @@ def choose(builder: Builder, work: Workload, cluster_blocks: int) -> tuple[Workl
         return None
     work = work._replace(variant=variant._replace(on_chip=True))
     for each in variant, work.variant:
-        builder.compile_too.append(each.source())
         builder.may_launch(each.name, each.source())
     if not _pays(work):
         return None
