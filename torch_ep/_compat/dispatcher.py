@@ -20,9 +20,8 @@ any_requires_grad = torch._C._any_requires_grad
 _Key = torch._C.DispatchKey
 _AUTOGRAD = _Key.AutogradFunctionality
 _AFTER_AUTOGRAD = torch._C._after_autograd_keyset
-_TENSORS = torch.Tensor, torch.nn.Parameter
-_SCALARS = {bool, int, float, str}  # The dispatcher converts other kinds of number.
-_has_storage = torch._C._has_storage
+_TENSORS = {torch.Tensor, torch.nn.Parameter}
+_SCALARS = {type(None), bool, int, float, str}  # The dispatcher converts other kinds of number.
 
 # Each says whether something of its kind wants to see, or to change, the ops that this thread calls.
 _WATCHERS: tuple[Callable[[], Any], ...] = (
@@ -56,12 +55,13 @@ def kernel_for(args: tuple[Any, ...]) -> Literal["autograd", "device"] | None:
     for watching in _WATCHERS:
         if watching():
             return None
-    tracking, tracked, pending = torch.is_grad_enabled(), False, [*args]
+    tracking, tracked, pending = torch.is_grad_enabled(), False, [arg for arg in args if type(arg) not in _SCALARS]
     for arg in pending:
-        if arg is None or type(arg) in _SCALARS:
-            continue
-        if type(arg) in _TENSORS and (arg.is_cuda or arg.is_cpu):
-            if arg.is_neg() or arg._is_zerotensor() or not _has_storage(arg):  # A transform's wrapper has none.
+        if type(arg) in _TENSORS:
+            try:  # Meta tensors and lazy zeros have no address.
+                if not (arg.data_ptr() or (arg.is_cpu and not arg.numel())) or arg.is_neg():
+                    return None
+            except RuntimeError:  # A transform's wrapper has no storage at all.
                 return None
             if tracking and not tracked and arg.requires_grad:
                 if arg.is_inference():  # Autograd is left out if all tensors are.
