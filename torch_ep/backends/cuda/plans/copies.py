@@ -16,7 +16,7 @@ _N, _ORIGINS, _SLOTS, _ROWS = map(named, ("row_count", "origins", "slots", "rows
 
 class Shapes(NamedTuple):
     most_tokens: int
-    most_rows: int = 0  # N
+    most_rows: int = 0  # N. It only sizes grids, so a power of two is near enough
     row_bytes: int = 0
     wide_ids: bool = False
     weight_bytes: int = 0  # 4 for float32, 2 for the rows' dtype, and 0 without weights
