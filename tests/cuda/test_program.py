@@ -46,7 +46,7 @@ def test_plans_for_other_sizes_do_not_look_for_their_kernels_again(driver):
     for tokens in 1, 40, 8192:
         _program(tokens)
     (sources,) = driver.compiled
-    kernels = ["backward", "finish", "forward", "forward_on_chip", "plan", "sort"]
+    kernels = ["backward", "finish", "forward", "forward_on_chip", "plan", "plan_few", "sort"]
     assert sorted(source.file for source in sources) == [f"{name}.cu" for name in kernels]
     _program(1, hidden=256)
     assert len(driver.compiled) == 2

@@ -16,7 +16,7 @@ _ADAPTED_WINDOW_WORK = 12 * 2**20  # tiles * H * I
 _RING_BYTES = 2**30  # the backward shortens its lags to stay near this
 _PULL_BYTES = 32768  # per ticket
 _LINKED_PULL_BYTES = 24576  # Smaller tickets keep a link busier.
-_FEW_ROWS = 32  # for each expert
+_FEW_PULL_VALUES = 8192  # per ticket, in any format, when experts have few rows
 _HANDOVER_STAGES = 24  # from a task's ticket to its signal, beyond its own main loop
 
 
@@ -50,10 +50,6 @@ class Workload(NamedTuple):
         return 2 * self.expected_rows <= self.experts * self.variant.tile_rows
 
     @property
-    def has_few_rows(self) -> bool:
-        return self.expected_rows <= self.experts * _FEW_ROWS
-
-    @property
     def down_cost(self) -> float:
         """Of the GEMM with `down`, as a multiple of the one with `gate_up`."""
         return self.variant.intermediate / self.variant.pre_activations
@@ -76,12 +72,12 @@ class Workload(NamedTuple):
         return math.ceil(0.75 * in_flight) * self.variant.adapted
 
     def schedule(self, window_tiles: int, in_flight: float, ring_windows: int, lag_windows: int) -> Schedule:
-        pull_bytes = _LINKED_PULL_BYTES if self.variant.linked else _PULL_BYTES
-        if self.has_few_rows:  # They are all pulled before any GEMM starts.
-            pull_bytes = _PULL_BYTES // 2
-        # FP8 rows are half as long, so a ticket takes twice as many, unless they are few.
-        row_bytes = self.variant.hidden * (2 if self.has_few_rows else self.variant.row_element_bytes)
-        pull_shift = max(2, min(32, pull_bytes // row_bytes)).bit_length() - 1
+        if self.read_once:  # Few rows are all pulled before any GEMM starts, by as many warps as can have a ticket.
+            pull_rows = _FEW_PULL_VALUES // self.variant.hidden
+        else:
+            pull_bytes = _LINKED_PULL_BYTES if self.variant.linked else _PULL_BYTES
+            pull_rows = pull_bytes // (self.variant.hidden * self.variant.row_element_bytes)
+        pull_shift = max(2, min(32, pull_rows)).bit_length() - 1
         rows, tile_rows = self.window_rows(window_tiles), self.variant.tile_rows
         opening = self.sms * C.kGemmThreads // 32 // 2
         if not self.read_once:  # The GEMMs start once every block can have a first task, with rows to spare.
@@ -114,7 +110,7 @@ def forward_schedule(work: Workload) -> Schedule:
     # A longer lag leaves more short tasks to even out the end, which counts when windows are few. With few rows,
     # a short one mixes the two GEMMs, which keeps device memory busier.
     windows = max(work.experts, work.expected_rows / (window_tiles * variant.tile_rows))
-    long = (work.read_once or windows < 5 * in_flight) and not work.has_few_rows
+    long = windows < 5 * in_flight and not work.read_once
     # Among peers GEMM 2 is spread over its step, so its first tasks come a window sooner.
     lag = math.ceil((2.5 if long else 1.25) * in_flight) + variant.linked
     narrow_lag = work.narrow_lag(in_flight)
