@@ -33,6 +33,14 @@ EP_INLINE void pin(float (&values)[kCount]) {
   for (int i = 0; i < kCount; ++i) pin(values[i]);
 }
 
+// ptxas spreads other work between the steps of a wgmma, which holds the later steps up, or moves the wait for them
+// ahead of the work that should fill it. But it moves nothing across this loop, which ends at once for a `count` of 0
+// or more. Without the sleep, or written in C++, the loop has no such effect.
+EP_INLINE void part_schedule(int count) {
+  asm volatile("{ .reg .pred p; setp.lt.s32 p, %0, 0; again: @p nanosleep.u32 0; @p bra.uni again; }" ::"r"(count)
+               : "memory");
+}
+
 // An operand is 128-byte swizzled boxes of 64 lines. The low word of its descriptor holds the address and the 8192
 // bytes between boxes; the high word, which never changes, the swizzle and the 1024 bytes between groups of 8 lines.
 EP_INLINE u32 describe_operand(u32 address) { return (8192 >> 4) << 16 | (address & 0x3ffff) >> 4; }

@@ -16,7 +16,7 @@ struct Fp4Choices : Defaults {
   static constexpr int kMatrixBits = 4;
   static constexpr bool kHasExtras = true;
   struct alignas(16) Extras {
-    // Short lines all fit in L1. Two sets of two words for each line would leave pulls no room.
+    // Copying stages together pays only for long lines. Two sets of two words for each line would leave pulls no room.
     StageExponents<(kHidden > 2560 && kScaleWords == 1) ? 4 : 1> exponents;
   };
 
@@ -124,6 +124,7 @@ EP_INLINE void fp4_loop_by_warpgroups(const Multiplier<T>& multiplier, const Fp4
     wgmma_from_registers<kWidth>(acc.sum[0], expanded.a[0], rows);
     wgmma_from_registers<kWidth>(acc.sum[1], expanded.a[1], rows);
     wgmma_commit();
+    part_schedule(stages);
   };
   multiplier.await(stage);
   auto first = matrix.expand(matrix.read(stage, 0), 0);

@@ -113,8 +113,7 @@ EP_INLINE void fp4_fp8_loop(const Multiplier<T>& multiplier, const Fp4AsFp8<T>& 
     if constexpr (!kLooksAhead) begin_stage(), halves[0] = matrix.expand(stage, largest, 0);
     const Stage<T> current = stage;
     const float unit = Fp4Table::unit(largest);
-    // ptxas moves a wait for wgmma ahead of the expanding that should fill it, but not across this loop, which ends at
-    // once.
+    // This loop ends at once, and serves as `part_schedule`, with which this kernel would spill.
     const auto hold_back_wait = [&] { multiplier.await(current); };
     const auto multiply = [&](auto first, auto count) {
       constexpr int kFirst = first.kValue, kCount = count.kValue;

@@ -41,6 +41,8 @@ def _statement(body):
     """The operands are copied into registers of their constraints' types, and the outputs back from there."""
     template, rest = re.fullmatch(rf"((?:\s*{_STRING})+)(.*)", re.sub(_LINE_MARKER, "", body), re.DOTALL).groups()
     template = "".join(part[1:-1] for part in re.findall(_STRING, template))
+    if "bra.uni" in template:  # The one branch is `part_schedule`'s, which only steers the compiler.
+        return "{}"
     operands = [
         (mode, _TYPES[constraint], " ".join(expression.split()))
         for mode, constraint, expression in re.findall(r'"([=+]?)(\w)"\s*(\([^"]*\))', rest)
