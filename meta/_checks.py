@@ -51,6 +51,12 @@ def one_of(op: str, name: str, tensor: Tensor, dtypes: tuple[torch.dtype, ...]) 
         raise TypeError(f"{op}: {name} must be {' or '.join(map(str, dict.fromkeys(dtypes)))}, got {tensor.dtype}")
 
 
+def strided(op: str, name: str, tensor: Tensor) -> None:
+    if tensor.layout != torch.strided or tensor.is_nested:
+        kind = "a nested one" if tensor.is_nested else tensor.layout
+        raise TypeError(f"{op}: {name} must be a dense tensor, got {kind}")
+
+
 def differ(seen: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
     """Whether two shapes, which may be symbolic, are certain to."""
     return len(seen) != len(wanted) or any(map(known, map(ne, seen, wanted)))

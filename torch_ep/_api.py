@@ -18,6 +18,7 @@ from torch_ep._group import ExpertGroup
 from torch_ep._lora import LoRA
 from torch_ep._quantized import Quantized, made_from, parts
 from torch_ep.backends._signature import tag_for
+from torch_ep.meta._checks import strided
 from torch_ep.meta._dispatch import check_fp8
 from torch_ep.ops import _combine, _counts, _dispatch, _dispatch_fp8, _mega_moe, _rail_barrier
 from torch_ep.ops._entry import closed_error
@@ -227,6 +228,7 @@ def mega_moe(
         anchor, serial = _join("mega_moe", group)
         name = group.name
     if x.dim() not in (2, 0):
+        strided("mega_moe", "x", x)
         shape = x.shape
         expert_ids, expert_weights = _flat("expert_ids", expert_ids, x), _flat("expert_weights", expert_weights, x)
         x = _flat("x", x, x)

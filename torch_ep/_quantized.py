@@ -99,6 +99,7 @@ def quantize(tensor: Tensor, format: Literal["fp8", "mxfp4"]) -> Quantized:
         raise TypeError(f"quantize: tensor must be of type Tensor, got {type(tensor).__name__}")
     if format not in ("fp8", "mxfp4"):
         raise ValueError(f"quantize: format must be 'fp8' or 'mxfp4', got {format!r}")
+    _checks.strided("quantize", "tensor", tensor)
     _checks.one_of("quantize", "tensor", tensor, _checks.FLOATS)
     if tensor.dim() not in (2, 3) or (tensor.dim() == 3 and tensor.shape[0] == 0):
         raise ValueError(f"quantize: tensor must be [T, H], or [L, out, in] with L > 0, got {list(tensor.shape)}")

@@ -340,3 +340,21 @@ def test_an_old_torch_is_refused():
     root = torch_ep.__path__[0] + "/.."
     result = subprocess.run([sys.executable, "-c", program], cwd=root, capture_output=True, text=True)
     assert "ImportError: torch_ep needs torch 2.11 or later, found 2.9.1+cpu" in result.stderr
+
+
+@pytest.mark.filterwarnings("ignore:.*(beta|prototype)")
+@pytest.mark.parametrize("convert", [torch.Tensor.to_sparse, lambda each: torch.nested.as_nested_tensor([each] * 2)])
+def test_tensors_that_are_not_dense(group, routing, experts, convert):
+    x, ids, weights = routing(5)
+    routed = torch_ep.dispatch(x, ids, weights, group)
+    calls = {
+        "mega_moe: x": lambda: torch_ep.mega_moe(convert(x), ids, weights, *experts),
+        "mega_moe: down": lambda: torch_ep.mega_moe(x, ids, weights, experts[0], convert(experts[1])),
+        "dispatch: expert_ids": lambda: torch_ep.dispatch(x, convert(ids), weights, group, capacity=10),
+        "dispatch: expert_weights": lambda: torch_ep.dispatch(x, ids, convert(weights), group),
+        "combine: rows": lambda: torch_ep.combine(convert(routed.rows), routed.handle, group),
+        "quantize: tensor": lambda: torch_ep.quantize(convert(x), "fp8"),
+    }
+    for blamed, call in calls.items():
+        with pytest.raises(TypeError, match=f"{blamed} must be a dense tensor"):
+            call()

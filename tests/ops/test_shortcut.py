@@ -84,11 +84,18 @@ def test_a_transform_needs_the_dispatcher(transform):
 def test_arguments_that_need_the_dispatcher():
     plain = torch.ones(2)
     tensors = plain.to("meta"), plain._neg_view(), plain.as_subclass(Subclass), torch._efficientzerotensor(2)
+    tensors += tuple(each[1:] for each in tensors)  # With an offset, even those with no memory have an address.
     escaped = []
     torch.func.grad(lambda wrapped: (escaped.append(wrapped * 1), wrapped.sum())[1])(plain)
     for argument in *tensors, *escaped, plain.to_sparse(), numpy.int64(2), numpy.float64(2):
         assert dispatcher.kernel_for((plain, argument)) is None
         assert dispatcher.kernel_for((plain, [argument])) is None
+
+
+def test_weights_that_are_copied_on_write_stay_shared(routing, experts):
+    lazy = [torch._lazy_clone(each.detach()) for each in experts]
+    torch_ep.mega_moe(*routing(5), *lazy)
+    assert all(map(torch._C._is_cow_tensor, lazy))
 
 
 @pytest.mark.parametrize("state", [state for state, _ in STATES])

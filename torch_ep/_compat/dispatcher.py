@@ -58,10 +58,11 @@ def kernel_for(args: tuple[Any, ...]) -> Literal["autograd", "device"] | None:
     tracking, tracked, pending = torch.is_grad_enabled(), False, [arg for arg in args if type(arg) not in _SCALARS]
     for arg in pending:
         if type(arg) in _TENSORS:
-            try:  # Meta tensors and lazy zeros have no address.
-                if not (arg.data_ptr() or (arg.is_cpu and not arg.numel())) or arg.is_neg():
-                    return None
-            except RuntimeError:  # A transform's wrapper has no storage at all.
+            if not (arg.is_cuda or arg.is_cpu) or arg.is_nested or arg.is_neg() or arg._is_zerotensor():
+                return None
+            try:
+                arg.untyped_storage()
+            except RuntimeError:  # A transform's wrapper has none.
                 return None
             if tracking and not tracked and arg.requires_grad:
                 if arg.is_inference():  # Autograd is left out if all tensors are.

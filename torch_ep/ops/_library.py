@@ -12,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 
 from torch_ep._compat import autograd, dispatcher, tracing
 from torch_ep.meta._arguments import Table
-from torch_ep.meta._checks import REAL
+from torch_ep.meta._checks import REAL, strided
 from torch_ep.ops import _groups
 
 _library = torch.library.Library("ep", "DEF")
@@ -35,6 +35,7 @@ def define(
     """
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     op = getattr(torch.ops.ep, name).default
+    shown = "dispatch" if name.startswith("_") else name  # The private ops that have a table are its steps.
     record: Any = table and table.record
     inputs: Any = table and function and attrgetter(*table.differentiable, "anchor")
     bare_apply: Any = function and autograd.bare_apply(function)
@@ -47,6 +48,10 @@ def define(
         if kernel == "autograd" and function is not None:
             arguments = record(*args)
             return bare_apply(run, arguments, *inputs(arguments))
+        if not is_dynamo_compiling():  # Only tensors that need the dispatcher can be sparse or nested.
+            for argument, value in zip(record._fields, args, strict=False):
+                if isinstance(value, Tensor):
+                    strided(shown, argument, value)
         return op(*args)
 
     def on_device(*args: Any) -> Any:
