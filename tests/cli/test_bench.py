@@ -14,7 +14,18 @@ import torch
 
 import torch_ep
 from torch_ep.cli import _bench, _layers
-from torch_ep.cli._bench import compiling, latency, links, memory, one_rank, peers, stopwatch, warm_up, whole_model
+from torch_ep.cli._bench import (
+    compiling,
+    latency,
+    links,
+    memory,
+    nvlink,
+    one_rank,
+    peers,
+    stopwatch,
+    warm_up,
+    whole_model,
+)
 from torch_ep.cli._bench.lineup import Lineup
 from torch_ep.cli._card import Card, Reading
 from torch_ep.cli._layers import SHAPES, Shape
@@ -317,10 +328,12 @@ def test_the_sections_that_only_a_gpu_can_run(capsys, monkeypatch):
     monkeypatch.setattr(memory, "DEEPSEEK", Shape(64, 128, 64, 16, 2))
     monkeypatch.setattr(memory, "DOMAINS", {2: True, 4: False})
     monkeypatch.setitem(SHAPES, "qwen3-30b-t1", Shape(1, 128, 64, 8, 2))
-    sections = "forward", "latency", "barrier", "memory"
+    monkeypatch.setattr(nvlink, "SHAPES", {"tiny": Shape(64, 128, 64, 16, 4)})
+    sections = "forward", "latency", "barrier", "memory", "nvlink"
     status, report = bench(capsys, "--only", *sections, "--shapes", "qwen3-30b-t1", "--contenders", "--seconds", "0.3")
     assert (status, report["errors"]) == (0, {})
     (reading,) = report["readings"]["forward"]
     assert min(reading["mhz"], reading["watts"]) > 10
     assert len(report["sections"]["latency"]) == 12
+    assert [row["pulled, by once a token"] for row in report["sections"]["nvlink"]] == [1, 1]
     assert report["sections"]["memory"][0]["kept for backward MiB"] == 64 * 2 * 128 * 2 / 2**20

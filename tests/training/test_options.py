@@ -108,6 +108,10 @@ def on_each(name, *args, experts_too=False, **kwargs):
     return apply
 
 
+def if_torch_has(**setters):
+    return [on_each(name, value) for name, value in setters.items() if hasattr(FSDPModule, name)]
+
+
 def prefetch(model):
     chain = [unit for unit in units(model, False) if unit is not model]
     for first, second in itertools.pairwise(chain):
@@ -127,6 +131,19 @@ CASES = {
     "last dimension": ({"shard_placement_fn": lambda parameter: Shard(parameter.ndim - 1)}, [], [], 1),
     "sums": ({}, [FORCE_SUMS, on_each("set_gradient_divide_factor", 1.0, experts_too=True)], [], m.RANKS),
     "a factor on the blocks": ({}, [FORCE_SUMS, on_each("set_gradient_divide_factor", 8.0)], [], m.RANKS / 8),
+    "its older name": ({}, [FORCE_SUMS, on_each("set_reduce_scatter_divide_factor", 8.0)], [], m.RANKS / 8),
+    "buffers, groups and streams": (
+        {},
+        if_torch_has(
+            set_reduce_scatter_unused_params=True,
+            set_reduce_scatter_max_input_buffers=2,
+            set_separate_reduce_scatter_group=True,
+            set_keep_unsharded_storage=True,
+            set_unshard_in_current_stream=True,
+        ),
+        [],
+        1,
+    ),
     "all-reduce hook": ({}, [on_each("set_all_reduce_hook", lambda grad: grad.mul_(3))], [], 3),
     "accumulate gathered": (
         {"reshard_after_forward": False},
