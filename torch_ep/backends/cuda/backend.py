@@ -28,9 +28,9 @@ from torch_ep.meta._checks import MAX_ROWS
 
 _OPS = {op_name(op): op for op in C.Op}
 _MOST_PROGRAMS = 512
-# Up to here the GPU's time hardly depends on a plan's size, so plans are fewer. A new one costs the host a millisecond,
-# and slows the next few calls.
-_FEW_TOKENS = 512
+# The fewer the tokens, the less the GPU's time depends on a plan's size, so plans lie further apart up to each of these.
+# A new one costs the host a millisecond, and slows the next few calls.
+_FEWEST_TOKENS, _FEW_TOKENS = 128, 1024
 
 
 class KernelBackend:
@@ -288,7 +288,7 @@ class KernelBackend:
 
     def _class_of(self, tokens: int, top_k: int) -> int:
         """The most tokens of the plan that serves a call of these sizes."""
-        rounded = size_class(tokens, 2 if tokens <= _FEW_TOKENS else 3)
+        rounded = size_class(tokens, 1 + (tokens > _FEWEST_TOKENS) + (tokens > _FEW_TOKENS))
         most = self._topology.max_tokens or MAX_ROWS // top_k
         return rounded if rounded < most else most
 
