@@ -28,7 +28,7 @@ from torch_ep.meta._checks import MAX_ROWS
 
 _OPS = {op_name(op): op for op in C.Op}
 _MOST_PROGRAMS = 512
-# The fewer the tokens, the less the GPU's time depends on a plan's size, so plans lie further apart up to each of these.
+# Up to each of these, plans lie further apart, since with few tokens the GPU's time hardly depends on a plan's size.
 # A new one costs the host a millisecond, and slows the next few calls.
 _FEWEST_TOKENS, _FEW_TOKENS = 128, 1024
 
