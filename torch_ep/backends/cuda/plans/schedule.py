@@ -72,7 +72,7 @@ class Workload(NamedTuple):
         return math.ceil(0.75 * in_flight) * self.variant.adapted
 
     def schedule(self, window_tiles: int, in_flight: float, ring_windows: int, lag_windows: int) -> Schedule:
-        if self.read_once:  # Few rows are all pulled before any GEMM starts, by as many warps as can have a ticket.
+        if self.read_once:  # Small tickets spread few rows over many warps.
             pull_rows = _FEW_PULL_VALUES // self.variant.hidden
         else:
             pull_bytes = _LINKED_PULL_BYTES if self.variant.linked else _PULL_BYTES
@@ -117,7 +117,11 @@ def forward_schedule(work: Workload) -> Schedule:
     activation_windows = min(lag + narrow_lag + math.ceil(in_flight) + 1, work.most_windows(window_tiles))
     # Pulling many rows takes about as long as a task, so the token ring holds as many windows again.
     ring = narrow_lag + math.ceil(in_flight) + max(2, 0 if work.read_once else math.ceil(in_flight))
-    return work.schedule(window_tiles, in_flight, ring, lag)._replace(activation_windows=activation_windows)
+    schedule = work.schedule(window_tiles, in_flight, ring, lag)._replace(activation_windows=activation_windows)
+    if work.read_once and not variant.linked:
+        # Device memory idles during the opening, so it is short: half-size tickets, and two for each block.
+        return schedule._replace(pull_shift=max(1, schedule.pull_shift - 1), opening_tickets=2 * work.sms)
+    return schedule
 
 
 def _backward_window_tiles(variant: Variant) -> int:
