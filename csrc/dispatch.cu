@@ -30,18 +30,17 @@ extern "C" __global__ void __launch_bounds__(kCopyThreads)
   RowMover mover = make_row_mover(context);
   // A rank alone walks its tokens. Among many, most tokens go elsewhere: it walks its rows, and a token's first copies.
   const bool alone = context.ranks == 1;
-  const int items = alone ? p.rank_slots / p.top_k : p.count;
-  for (i64 item = warp_in_grid(); item < items; item += warps_in_grid()) {
+  walk_rows(context, alone ? p.rank_slots / p.top_k : p.count, [&](i64 item) {
     const int origin = alone ? item * p.top_k : p.origins[item];
-    if (!is_origin(context, p, origin)) continue;
+    if (!is_origin(context, p, origin)) return;
     const int first_slot = origin - origin % p.top_k;
     const int row = lane_id() < p.top_k ? find_row(p.row_of, p.origins, p.count, first_slot + lane_id()) : -1;
     const u32 here = __ballot_sync(kAllLanes, row >= 0);
-    if (!here || (!alone && first_slot + __ffs(here) - 1 != origin)) continue;
+    if (!here || (!alone && first_slot + __ffs(here) - 1 != origin)) return;
     const Origin from(origin, p.rank_slots);
     mover.scatter(on_rank<const char>(context, from.rank, p.peer_rows) + from.slot / p.top_k * p.stride,
                   row >= 0 ? p.rows + i64(row) * p.row_bytes : nullptr, p.row_bytes);
-  }
+  });
   zero_padding(context, p);
   mover.complete();
 }

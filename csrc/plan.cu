@@ -1,4 +1,6 @@
 // Lays out the rows that this rank computes: by expert, then source rank, token and slot. Borrowed experts come last.
+// For the fused kernels an expert's source ranks begin with its owner, so that ranks which work in step pull from and
+// push to different peers.
 // Every block works the layout out for itself, so none waits for another. The last also writes the tables.
 #include "comm/context.cuh"
 #include "ptx/element.cuh"
@@ -51,7 +53,8 @@ class Runs {
   EP_INLINE Sorted find(int l, int row) const {
     if (l >= p_.local_experts) row += loans_.borrowed[l - p_.local_experts].first_row;
     const int position = sent_before(l) + row;
-    const int run = l * senders_ + find_run(first_ + l * senders_, senders_, position), rank = run % context_.ranks;
+    const int run = l * senders_ + find_run(first_ + l * senders_, senders_, position);
+    const int rank = sender(l, run % context_.ranks);
     const Sorted sorted = on_rank<const Sorted>(context_, rank, p_.sorted)[source_[run] + (position - first_[run])];
     return {rank * p_.rank_slots + sorted.slot, sorted.weight};
   }
@@ -61,12 +64,19 @@ class Runs {
     return (p.local_experts + p.spare_experts) * p.domains * context.ranks;
   }
 
+  // The rank whose rows have this `turn` in expert `l`. Loans are ranges of rows, so borrowers keep the lender's order.
+  EP_INLINE int sender(int l, int turn) const {
+    if (!p_.owner_first) return turn;
+    const int rank = turn + (l < p_.local_experts ? context_.rank : loans_.borrowed[l - p_.local_experts].lender);
+    return rank < context_.ranks ? rank : rank - context_.ranks;
+  }
+
   // The runs of `count` experts from `l` on, which the domain numbers from `expert` on.
   EP_INLINE void read(int l, int count, int expert) {
     const int keys = count * p_.domains;
     for (int i = threadIdx.x; i < keys * context_.ranks; i += blockDim.x) {
-      const int rank = i / keys, key = i % keys, run = l * senders_ + key * context_.ranks + rank;
-      const int* starts = on_rank<const int>(context_, rank, p_.starts) + expert * p_.domains + key;
+      const int turn = i / keys, key = i % keys, run = l * senders_ + key * context_.ranks + turn;
+      const int* starts = on_rank<const int>(context_, sender(l, turn), p_.starts) + expert * p_.domains + key;
       source_[run] = starts[0];
       first_[run] = starts[1] - starts[0];
     }

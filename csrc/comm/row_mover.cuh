@@ -118,6 +118,18 @@ EP_INLINE i64 warp_in_grid() { return blockIdx.x + i64(gridDim.x) * warp_id(); }
 
 EP_INLINE int warps_in_grid() { return gridDim.x * (blockDim.x / 32); }
 
+// Calls `visit(row)` for this warp's share of `count` rows. An expert's rows are in the order of their senders, so
+// ranks that all walked them in order would queue at one peer's link. Among peers, the grid walks many strands at once.
+template <class Visit>
+EP_INLINE void walk_rows(const Context& context, u32 count, Visit visit) {
+  constexpr u32 kStrands = 251;  // a prime above any grid's blocks, so that each warp has its share of the padding
+  const u32 strands = context.ranks > 1 ? kStrands : 1, length = EP_CEIL_DIV(count, strands);
+  for (u32 step = warp_in_grid(); step < strands * length; step += warps_in_grid()) {
+    const u32 row = step % strands * length + step / strands;
+    if (row < count) visit(i64(row));
+  }
+}
+
 // The row of `origin`, or -1. `row_of` is never cleared: an entry counts only if its row points back at it.
 EP_INLINE int find_row(const int* row_of, const int* origins, int rows, int origin) {
   const int row = row_of[origin];

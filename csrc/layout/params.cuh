@@ -223,7 +223,8 @@ struct PlanParams {
   int local_experts;
   int spare_experts;
   int domains;
-  int rank_slots;  // an origin is rank * rank_slots + slot
+  int rank_slots;   // an origin is rank * rank_slots + slot
+  int owner_first;  // the source ranks of an expert's rows begin with its owner, and not with rank 0
   int align;
   int capacity;     // -1: as many rows as arrive
   int* origins;     // [N]
@@ -248,6 +249,8 @@ struct PlanParams {
   int carries_out;    // and leave theirs for a later one
   int saved_rows;
 };
+
+constexpr int kFewSlots = 8192;  // the most that `plan_few` lays out
 
 struct PlanFewParams {
   Ids ids;

@@ -7,14 +7,20 @@ namespace ep {
 
 // Tiles are as even as multiples of `row_step` rows allow, so an expert wastes under one step of tensor-core work.
 struct Cut {
+  int rows;
   int tiles;
   int windows;
 
   EP_INLINE Cut(const PlanParams& p, int rows)
-      : tiles(EP_CEIL_DIV(rows, p.tile_rows)), windows(max(p.least_windows, EP_CEIL_DIV(tiles, p.window_tiles))) {}
+      : rows(rows),
+        tiles(EP_CEIL_DIV(rows, p.tile_rows)),
+        windows(max(p.least_windows, EP_CEIL_DIV(tiles, p.window_tiles))) {}
 
-  EP_INLINE int tile_rows(const PlanParams& p, int rows) const {
-    return EP_CEIL_DIV(rows, max(tiles, 1) * p.row_step) * p.row_step;
+  // The `i`-th of an expert whose rows and tiles begin at these. It follows no window, and has no flags.
+  EP_INLINE Window window(const PlanParams& p, int expert, int first_row, int first_tile, int i) const {
+    const int tile_rows = EP_CEIL_DIV(rows, max(tiles, 1) * p.row_step) * p.row_step;
+    const int each = EP_CEIL_DIV(tiles, windows), skipped = i * each * tile_rows;
+    return {expert, first_row + skipped, min(rows - skipped, each * tile_rows), first_tile + i * each, tile_rows, -1};
   }
 };
 
@@ -55,17 +61,10 @@ EP_INLINE void write_windows(const PlanParams& p, const int* first_row, int expe
   const int windows = first_window[experts], total = first_row[experts];
   for (int w = threadIdx.x; w < windows; w += blockDim.x) {
     const int l = find_run(first_window, experts, w), i = w - first_window[l];
-    const int rows = first_row[l + 1] - first_row[l];
     const Cut c = cut(l);
-    const int tile_rows = c.tile_rows(p, rows), tiles = EP_CEIL_DIV(c.tiles, c.windows);
-    const int skipped = i * tiles * tile_rows;
-    Window window = {l,
-                     first_row[l] + skipped,
-                     min(rows - skipped, tiles * tile_rows),
-                     first_tile[l] + i * tiles,
-                     tile_rows,
-                     follows(l, w),
-                     (i == 0 && opens(l)) * kOpens | (i == c.windows - 1 && closes(l)) * kCloses};
+    Window window = c.window(p, l, first_row[l], first_tile[l], i);
+    window.follows = follows(l, w);
+    window.flags = (i == 0 && opens(l)) * kOpens | (i == c.windows - 1 && closes(l)) * kCloses;
     window.flags |= window.first_row + window.rows <= saved_rows ? flags | kSaved : flags & ~kRecalled;
     open_window(p, w, window);
     if (u32(saved_rows - window.first_row) < u32(window.rows)) p.summary->saved_tiles = window.first_tile;

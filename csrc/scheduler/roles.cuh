@@ -58,15 +58,7 @@ EP_INLINE void pull_rows(const Context& context, const Program& program, RowMove
       if (fetching) fetching = fetch_spares(context, program, mover, w, borrowed);
       if (borrowed) await(context, {&pass.spares.loans->fetched, pieces_to_fetch(pass.spares)});
     }
-    const int before = tickets_before<T>(pass, kPull, w);
-    int index = ticket - before;
-    if constexpr (T::kLinked) {
-      // A window's rows are in the order of their senders. Each rank begins with its own, so no peer is swamped.
-      const int count = tickets_before<T>(pass, kPull, w + 1) - before;
-      index += u32(count * context.rank) / u32(context.ranks);
-      if (index >= count) index -= count;
-    }
-    const int first = index << pass.pull_shift;
+    const int first = (ticket - tickets_before<T>(pass, kPull, w)) << pass.pull_shift;
     const int rows = uniform(min(1 << pass.pull_shift, window.rows - first));
     PulledRow<T> row(context, pass, window, lane_id() < rows ? window.first_row + first + lane_id() : -1);
     if constexpr (!kOpening) await(context, program.pull_goal(w, lane_anew()));

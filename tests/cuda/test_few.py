@@ -2,9 +2,11 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import torch_ep
 from torch_ep.backends.cuda.run import trace_sms
+from torch_ep.backends.cuda.runtime.structs import C
 from torch_ep.cli._layers import Shape, random_layer
 
 pytestmark = pytest.mark.gpu
@@ -20,11 +22,21 @@ def _experts(layer, name):
     return [torch_ep.quantize(matrices, kind) for matrices in layer[3:]], {"fp8_activations": bool(rows)}
 
 
+def _among_many(layer, matrices, **options):
+    """The layer's output from a call that has too many slots for `plan_few`. The added tokens have no expert."""
+    x, ids, weights = layer[:3]
+    more = (0, 0, 0, C.kFewSlots // ids.shape[1])
+    with trace_sms() as trace:
+        y = torch_ep.mega_moe(F.pad(x, more), F.pad(ids, more, value=-1), F.pad(weights, more), *matrices, **options)
+    assert "ep_sort" in dict(trace)
+    return y[: len(x)]
+
+
 def assert_same_bits_among_few_tokens(shape, name, counts, dtype=torch.bfloat16, device=CUDA):
     layer = random_layer(shape, device, dtype)
     layer.ids[2, 0] = layer.ids[5] = -1
     matrices, options = _experts(layer, name)
-    among_all = torch_ep.mega_moe(*layer[:3], *matrices, **options)
+    among_all = _among_many(layer, matrices, **options)
     assert among_all.float().square().mean() > 1e-3
     for count in counts:
         y = torch_ep.mega_moe(*(each[:count] for each in layer[:3]), *matrices, **options)
@@ -42,24 +54,36 @@ def test_a_tokens_bits_do_not_depend_on_the_path(name, shape, dtype):
 
 
 @pytest.mark.parametrize(
-    ("experts", "intermediate", "tokens", "few"),
-    [(1024, 64, 64, True), (1025, 64, 64, False), (8, 64, 65, False), (8, 768, 128, True), (8, 768, 129, False)],
+    ("experts", "tokens", "few"), [(1024, 1024, True), (1025, 64, False), (8, 129, True), (8, 1025, False)]
 )
-def test_either_side_of_the_limits(experts, intermediate, tokens, few):
-    layer = random_layer(Shape(200, 128, intermediate, experts, 8), CUDA)
+def test_either_side_of_the_limits(experts, tokens, few):
+    layer = random_layer(Shape(tokens, 128, 64, experts, 8), CUDA)
     with trace_sms() as trace:
-        y = torch_ep.mega_moe(*(each[:tokens] for each in layer[:3]), *layer[3:])
+        y = torch_ep.mega_moe(*layer)
     assert ("ep_plan_few" in dict(trace)) == few
-    assert torch.equal(y, torch_ep.mega_moe(*layer)[:tokens])
+    assert torch.equal(y, _among_many(layer, layer[3:]))
 
 
 @pytest.mark.parametrize("name", ["16 bits", "fp8"])
-@pytest.mark.parametrize("stray", [4, -2, 2**32 + 1])
-def test_a_bad_id_spoils_one_call_with_no_group(name, stray):
-    layer = random_layer(Shape(9, 416, 160, 4, 2), CUDA, torch.float16)
+@pytest.mark.parametrize("intermediate", [64, 1536], ids=["short windows", "long windows"])
+@pytest.mark.parametrize("share", [1.0, 0.6])
+def test_one_expert_gets_most_of_the_slots(name, intermediate, share):
+    layer = random_layer(Shape(C.kFewSlots // 2, 128, intermediate, 5, 2), CUDA)
+    layer.ids[: int(share * len(layer.ids))] = 3
+    matrices, options = _experts(layer, name)
+    with trace_sms() as trace:
+        y = torch_ep.mega_moe(*layer[:3], *matrices, **options)
+    assert "ep_plan_few" in dict(trace)
+    assert torch.equal(y, _among_many(layer, matrices, **options))
+
+
+@pytest.mark.parametrize("name", ["16 bits", "fp8"])
+@pytest.mark.parametrize(("stray", "tokens"), [(4, 9), (-2, 9), (2**32 + 1, 9), (4, 600), (4, 4200)])
+def test_a_bad_id_spoils_one_call_with_no_group(name, stray, tokens):
+    layer = random_layer(Shape(tokens, 416, 160, 4, 2), CUDA, torch.float16)
     matrices, options = _experts(layer, name)
     bad = layer.ids.clone()
-    bad[3, 1] = stray
+    bad[-6, 1] = stray
     right = torch_ep.mega_moe(*layer[:3], *matrices, **options)
     assert torch_ep.mega_moe(layer.x, bad, layer.weights, *matrices, **options).isnan().all()
     with pytest.raises(torch_ep.RoutingError, match=str(stray)):

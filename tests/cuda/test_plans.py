@@ -10,7 +10,7 @@ import textwrap
 
 from expecttest import assert_expected_inline
 
-from tests.cuda._plans import backward_plan, forward_plan, layer_of, plan_of
+from tests.cuda._plans import backward_plan, forward_plan, launch_of, layer_of, plan_of
 from torch_ep.backends.cuda.plans import copies
 from torch_ep.backends.cuda.runtime.structs import C
 from torch_ep.backends.cuda.topology import Topology
@@ -189,26 +189,41 @@ backward buffers: slot_keys=32 loans=432 spares=9439744 row_weights=262144 summa
     )
 
 
+def test_the_pulls_of_few_rows():
+    layer, lines = layer_of(128, H, I), []
+    for name, plan in {
+        "forward": forward_plan(NO_GROUP, layer, 64, K),
+        "backward": backward_plan(NO_GROUP, layer, 64, K),
+        "forward among peers": forward_plan(ONE_DOMAIN, PLAIN, 64, K),
+    }.items():
+        fields = launch_of(plan, name.split()[0]).params["pass"]
+        lines.append(f"{name}: {2 ** fields['pull_shift']} rows a ticket, {fields['opening_tickets']} in the opening")
+    assert_expected_inline(
+        wrapped(lines),
+        """\
+forward: 2 rows a ticket, 260 in the opening
+backward: 4 rows a ticket, 780 in the opening
+forward among peers: 4 rows a ticket, 780 in the opening
+""",
+    )
+
+
 def test_a_whole_forward_with_adapters_on_mxfp4_experts():
     layer = layer_of(L, H, I, bits=4, ranks=(16, 0))
     assert_expected_inline(
         whole(forward_plan(NO_GROUP, layer, T, K)),
         """\
-buffers: status=40 slot_keys=32768 starts=72 sorted=65536 adapters=1835008 result_slots=32768*tokens summary=36
-    windows=704 counters=672 origins=32768 token_ring=132120576 low_ring_into_gate_up=1032192 activation_ring=49545216
+buffers: status=40 slot_keys=32768 adapters=1835008 result_slots=32768*tokens summary=36 windows=704 counters=672
+    origins=32768 token_ring=132120576 low_ring_into_gate_up=1032192 activation_ring=49545216
 
-sort<<<32, 1024, 644>>>
-  op=6 ids={data=ids wide=True count=8*tokens experts=16 chunk=256 chunks=32 domains=1 domain_slots=2147483647}
-    starts=starts sorted=sorted slots=slot_keys warps=8
-pack_adapters<<<28, 1024, 0>>> early
+pack_adapters<<<28, 1024, 0>>>
   op=6 factors=[{features=2048 expert_stride=32768 feature_stride=1 rank_stride=2048 rank=16 boxes=32
     source={data=gate_up_lora_a} fp4_order=True}, {features=1536 expert_stride=24576 feature_stride=16 rank_stride=1
     rank=16 offset=65536 boxes=24 source={data=gate_up_lora_b} tile=256 paired=True}] packed=adapters stride=114688
     experts=16
-plan<<<65, 128, 404>>> early
-  op=6 starts=starts sorted=sorted local_experts=16 domains=1 rank_slots=8192 align=1 capacity=-1 top_k=8
-    saved_rows=saved_rows load=load computed=computed summary=summary windows=windows counters=counters origins=origins
-    tile_rows=128 row_step=16 window_tiles=12
+plan_few<<<1, 1024, 0>>> early
+  op=6 ids={data=ids wide=True count=8*tokens experts=16} slots=slot_keys plan={load=load computed=computed
+    summary=summary windows=windows counters=counters origins=origins tile_rows=128 row_step=16 window_tiles=12}
 forward_fp4<<<130, 384, 232448>>> cluster=2 early
   op=6 pass={summary=summary windows=windows counters=counters origins=origins results=result_slots tokens={region=x
     stride=x_stride} repeats={} token_ring=token_ring saved=saved scales=[{data=gate_up_scales expert_stride=98304
@@ -259,9 +274,9 @@ balance<<<1, 128, 15016>>> early waits
 
 plan<<<33, 256, 1460>>>
   op=7 starts=2304 sorted=3072 local_experts=16 domains=1 rank_slots=8192 align=1 capacity=-1 row_of=row_of
-    copy_of=copy_of top_k=8 saved_rows=saved_rows loans=loans spare_experts=2 weights={data=row_weights wide=True}
-    backward=True least_windows=True summary=summary windows=windows counters=counters origins=origins tile_rows=192
-    row_step=16 window_tiles=8
+    copy_of=copy_of top_k=8 owner_first=True saved_rows=saved_rows loans=loans spare_experts=2 weights={data=row_weights
+    wide=True} backward=True least_windows=True summary=summary windows=windows counters=counters origins=origins
+    tile_rows=192 row_step=16 window_tiles=8
 lend<<<130, 512, 0>>> early
   op=7 loans=loans shelves=workspace+8457216 shelf_bytes=9551872 tensors=[{source=gate_up expert_stride=6291456
     width=6291456 lines=1}, {source=down expert_stride=3145728 offset=6291456 width=3145728 lines=1}, {source=adapters

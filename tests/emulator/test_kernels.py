@@ -114,6 +114,11 @@ def test_few_tokens(gpu):
         assert_same_bits_among_few_tokens(Shape(600, 128, 64, 4, 2), name, [1, 20, 40], device=torch.device("cpu"))
 
 
+@runs("plan_few forward")
+def test_few_tokens_that_fill_several_windows(gpu):
+    assert_same_bits_among_few_tokens(Shape(900, 64, 8, 3, 3), "16 bits", [900], device=torch.device("cpu"))
+
+
 @runs("forward_on_chip backward", sms=4)
 def test_activations_that_stay_on_chip(gpu):
     on = runner(1)

@@ -33,6 +33,10 @@ _MOST_PROGRAMS = 512
 _FEWEST_TOKENS, _FEW_TOKENS = 128, 1024
 
 
+def _rows_class(rows: int) -> int:
+    return size_class(rows, 1)
+
+
 class KernelBackend:
     """For one domain, or for `mega_moe` with no group. `rails.RailBackend` extends it to several domains."""
 
@@ -67,7 +71,7 @@ class KernelBackend:
         x, ids, weights = as_rows("x", x), as_scalars("expert_ids", ids), as_scalars("expert_weights", weights)
         self._check_align(align)
         (tokens, hidden), topology, empty = x.shape, self._topology, self._empty
-        most_tokens, most_rows, row_bytes = self._class_of(*ids.shape), size_class(capacity, 1), 2 * hidden
+        most_tokens, most_rows, row_bytes = self._class_of(*ids.shape), _rows_class(capacity), 2 * hidden
         wide_ids, weight_bytes = ids.dtype == torch.int64, weights.itemsize
         shapes = copies.Shapes(most_tokens, most_rows, row_bytes, wide_ids, weight_bytes, align)
         program = self._program(copies.dispatch, C.kDispatch, x.dtype, call.headroom, shapes)
@@ -97,7 +101,7 @@ class KernelBackend:
     def combine_backward(self, tokens: Tensor, handle: Handle, call: Call) -> Tensor:
         x, count = as_rows("the gradient", tokens), handle.origins.shape[0]
         rows = x.new_empty((count, x.shape[1]))
-        shapes = copies.Shapes(self._class_of(*handle.slots.shape), size_class(count, 1), 2 * x.shape[1])
+        shapes = copies.Shapes(self._class_of(*handle.slots.shape), _rows_class(count), 2 * x.shape[1])
         program = self._program(copies.combine_backward, C.kCombineBackward, x.dtype, call.headroom, shapes)
         self._follow(handle, program, call, {"x": x.data_ptr(), "x_stride": 2 * x.stride(0), "rows": rows.data_ptr()})
         return rows
@@ -129,7 +133,7 @@ class KernelBackend:
             weight_bytes, arguments["row_weights"] = weights.itemsize, weights.data_ptr()
         count, hidden = rows.shape
         shapes = copies.Shapes(
-            self._class_of(*handle.slots.shape), size_class(count, 1), 2 * hidden, weight_bytes=weight_bytes
+            self._class_of(*handle.slots.shape), _rows_class(count), 2 * hidden, weight_bytes=weight_bytes
         )
         program = self._program(planner, op, rows.dtype, call.headroom, shapes)
         y = self._empty((handle.slots.shape[0], hidden), (hidden, 1), rows.dtype)

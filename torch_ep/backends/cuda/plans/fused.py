@@ -43,7 +43,7 @@ def forward(way: Direct, shapes: Shapes, saves: bool) -> None:
 
     work = _workload(builder, variant, layer, tokens)
     work, schedule = on_chip.choose(builder, work, _cluster_blocks(builder)) or (work, forward_schedule(work))
-    few = not saves and steps.has_few_slots(builder, tokens, layer.experts, schedule.window_rows)
+    few = not saves and steps.has_few_slots(builder, tokens, layer.experts)
     for kernel in "plan_few", "histogram", "sort", "plan":  # A call with no tokens saves nothing, even in training.
         builder.may_launch(kernel)
     slots = builder.buffer("slot_keys", tokens.slots * 4)
@@ -289,6 +289,7 @@ class _Gemm:
                 max(tokens.slots, rank_slots // 8),
                 **repeats,
                 top_k=tokens.top_k,
+                owner_first=True,
                 saved_rows=_SAVED_ROWS,
                 loans=loans.loans if loans else 0,
                 spare_experts=self._work.spare_experts,

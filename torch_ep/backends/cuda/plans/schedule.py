@@ -71,18 +71,24 @@ class Workload(NamedTuple):
         """Narrowing takes less time than a GEMM's task."""
         return math.ceil(0.75 * in_flight) * self.variant.adapted
 
-    def schedule(self, window_tiles: int, in_flight: float, ring_windows: int, lag_windows: int) -> Schedule:
+    def pulls(self, window_tiles: int, in_flight: float) -> tuple[int, int]:
+        """`Schedule.pull_shift`, and `Schedule.opening_tickets`."""
+        variant, half_the_warps = self.variant, self.sms * C.kGemmThreads // 32 // 2
         if self.read_once:  # Small tickets spread few rows over many warps.
-            pull_rows = _FEW_PULL_VALUES // self.variant.hidden
-        else:
-            pull_bytes = _LINKED_PULL_BYTES if self.variant.linked else _PULL_BYTES
-            pull_rows = pull_bytes // (self.variant.hidden * self.variant.row_element_bytes)
-        pull_shift = max(2, min(32, pull_rows)).bit_length() - 1
+            shift = _pull_shift(_FEW_PULL_VALUES // variant.hidden)
+            if variant.linked or variant.backward:
+                return shift, half_the_warps
+            # Device memory idles during the opening, so it is short: half-size tickets, and two for each block.
+            return max(1, shift - 1), 2 * self.sms
+        pull_bytes = _LINKED_PULL_BYTES if variant.linked else _PULL_BYTES
+        shift = _pull_shift(pull_bytes // (variant.hidden * variant.row_element_bytes))
+        # The GEMMs start once every block can have a first task, with rows to spare.
+        tickets = (min(self.window_rows(window_tiles), self.expected_rows // self.experts) >> shift) + 1
+        return shift, min(half_the_warps, math.ceil(1.4 * in_flight) * tickets)
+
+    def schedule(self, window_tiles: int, in_flight: float, ring_windows: int, lag_windows: int) -> Schedule:
+        pull_shift, opening = self.pulls(window_tiles, in_flight)
         rows, tile_rows = self.window_rows(window_tiles), self.variant.tile_rows
-        opening = self.sms * C.kGemmThreads // 32 // 2
-        if not self.read_once:  # The GEMMs start once every block can have a first task, with rows to spare.
-            tickets = (min(rows, self.expected_rows // self.experts) >> pull_shift) + 1
-            opening = min(opening, math.ceil(1.4 * in_flight) * tickets)
         windows = self.most_windows(window_tiles)
         # A box costs the loader time, and its rows past a tile's last cost bandwidth. Each block loads half a tile.
         half = min(self.expected_rows // self.experts, tile_rows) // 2
@@ -97,6 +103,11 @@ class Workload(NamedTuple):
             box_rows=max(box for box in (8, 16, 32, tile_rows // 2) if box <= max(half, 8)),
             narrow_lag_windows=self.narrow_lag(in_flight),
         )
+
+
+def _pull_shift(rows: int) -> int:
+    """A warp has a lane for each row of its ticket."""
+    return max(2, min(32, rows)).bit_length() - 1
 
 
 def forward_schedule(work: Workload) -> Schedule:
@@ -117,11 +128,7 @@ def forward_schedule(work: Workload) -> Schedule:
     activation_windows = min(lag + narrow_lag + math.ceil(in_flight) + 1, work.most_windows(window_tiles))
     # Pulling many rows takes about as long as a task, so the token ring holds as many windows again.
     ring = narrow_lag + math.ceil(in_flight) + max(2, 0 if work.read_once else math.ceil(in_flight))
-    schedule = work.schedule(window_tiles, in_flight, ring, lag)._replace(activation_windows=activation_windows)
-    if work.read_once and not variant.linked:
-        # Device memory idles during the opening, so it is short: half-size tickets, and two for each block.
-        return schedule._replace(pull_shift=max(1, schedule.pull_shift - 1), opening_tickets=2 * work.sms)
-    return schedule
+    return work.schedule(window_tiles, in_flight, ring, lag)._replace(activation_windows=activation_windows)
 
 
 def _backward_window_tiles(variant: Variant) -> int:

@@ -202,10 +202,10 @@ def lay_out_rows(
     builder.spread("plan", C.PlanParams, params | fields, ceil_div(expected_rows, threads) + 1, threads, words * 4)
 
 
-def has_few_slots(builder: Builder, tokens: Tokens, local_experts: int, window_rows: int) -> bool:
+def has_few_slots(builder: Builder, tokens: Tokens, local_experts: int) -> bool:
     """Whether `lay_out_few` can serve a forward that saves no rows, in place of `sort` and `lay_out_rows`."""
     alone = not builder.topology.has_peers and not builder.topology.has_rail
-    return alone and tokens.slots <= window_rows and max(tokens.slots, local_experts) <= C.kRoutingThreads
+    return alone and tokens.slots <= C.kFewSlots and local_experts <= C.kRoutingThreads
 
 
 def lay_out_few(builder: Builder, tokens: Tokens, slots: Number, local_experts: int, **fields: Any) -> None:
