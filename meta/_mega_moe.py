@@ -93,10 +93,14 @@ def check(arguments: Arguments, op: str = "mega_moe") -> Sizes:
         if arguments.fp8_activations:
             raise ValueError(f"{op}: fp8_activations=True needs quantised experts, but down is {down.dtype}")
         kind, unit = "", 8
-        experts, _, inner = _checks.dimensions(op, "down", down, "[L, H, I]", 3)
+        experts, outputs, inner = _checks.dimensions(op, "down", down, "[L, H, I]", 3)
     else:
         kind, unit = _describe_quantized(op, arguments, shapes), 16
-        experts, inner = shapes["down"][0], shapes["down"][-1]
+        experts, outputs, inner = shapes["down"][0], shapes["down"][-2], shapes["down"][-1]
+    if _checks.known(outputs != hidden):
+        inputs = shapes.get("gate_up", arguments.gate_up.shape)[-1:]
+        if not _checks.differ(inputs, (outputs,)):
+            raise ValueError(f"{op}: x has H = {hidden}, but gate_up and down have H = {outputs}")
     width = 2 * inner if gated else inner
     letters = {"L": experts, "H": hidden, "I": inner, "P": width, "G": inner if pair else width}
     dtypes, device = (x.dtype,), x.device

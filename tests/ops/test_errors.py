@@ -149,6 +149,7 @@ def test_mega_moe(group, routing, experts, device):
         {"gate_up": (gate, up), "interleaved": True},
         {"down": down[0]},
         {"down": down.mT},
+        {"x": x[:, :8]},
         {"gate_up": gate_up[:, :40], "down": down[..., :20]},
         {"gate_up": gate_up[:0], "down": down[:0]},
         {"gate_up_bias": gate[..., 0]},
@@ -188,6 +189,7 @@ ValueError: mega_moe: gate_up must be one tensor or a (gate, up) pair, got 3 ite
 ValueError: mega_moe: interleaved=True needs gate_up as one tensor, got a (gate, up) pair
 ValueError: mega_moe: down must be [L, H, I], got [16, 24]
 ValueError: mega_moe: down must be [L, H, I] = [4, 16, 16], got [4, 24, 16]
+ValueError: mega_moe: x has H = 8, but gate_up and down have H = 16
 ValueError: mega_moe: down is [L, H, I] = [4, 16, 20], but I must be a positive multiple of 8
 ValueError: mega_moe: L, the number of experts in down, must be from 1 to 8192, got 0
 ValueError: mega_moe: gate_up_bias must be [L, 2I] = [4, 48], got [4, 24]
