@@ -97,10 +97,10 @@ def check(arguments: Arguments, op: str = "mega_moe") -> Sizes:
     else:
         kind, unit = _describe_quantized(op, arguments, shapes), 16
         experts, outputs, inner = shapes["down"][0], shapes["down"][-2], shapes["down"][-1]
-    if _checks.known(outputs != hidden):
-        inputs = shapes.get("gate_up", arguments.gate_up.shape)[-1:]
-        if not _checks.differ(inputs, (outputs,)):
-            raise ValueError(f"{op}: x has H = {hidden}, but gate_up and down have H = {outputs}")
+    if _checks.known(outputs != hidden):  # Either may be the wrong one.
+        seen = list(shapes.get("down", down.shape))
+        cure = "; if it is stored transposed, pass its .mT" if _checks.known(inner == hidden) else ""
+        raise ValueError(f"{op}: x has H = {hidden}, but down is [L, H, I] = {seen}{'' if kind else cure}")
     width = 2 * inner if gated else inner
     letters = {"L": experts, "H": hidden, "I": inner, "P": width, "G": inner if pair else width}
     dtypes, device = (x.dtype,), x.device

@@ -197,7 +197,7 @@ def test_conversions_round_as_torch_does(dtype):
         ("gemm/multiply.cuh", "wgmma_wait<1>();", "wgmma_wait<2>();"),
         ("gemm/epilogue.cuh", "kBoth ? Warpgroup::sync_both() : warpgroup_.sync();", ""),
         ("gemm/epilogue.cuh", "row(first, i) < rows && ", ""),
-        ("scheduler/roles.cuh", "await(context, program.goal(place, window, lane_id()));", ""),
+        ("scheduler/roles.cuh", "await(context, program.goal(place, window, lane_anew()));", ""),
         ("scheduler/roles.cuh", "mover.complete();", ""),
         ("ptx/wgmma.cuh", "kDescriptorHigh = 1u << 30", "kDescriptorHigh = 2u << 30"),
     ],

@@ -188,8 +188,8 @@ TypeError: mega_moe: up must be of type Tensor, got NoneType
 ValueError: mega_moe: gate_up must be one tensor or a (gate, up) pair, got 3 items
 ValueError: mega_moe: interleaved=True needs gate_up as one tensor, got a (gate, up) pair
 ValueError: mega_moe: down must be [L, H, I], got [16, 24]
-ValueError: mega_moe: down must be [L, H, I] = [4, 16, 16], got [4, 24, 16]
-ValueError: mega_moe: x has H = 8, but gate_up and down have H = 16
+ValueError: mega_moe: x has H = 16, but down is [L, H, I] = [4, 24, 16]; if it is stored transposed, pass its .mT
+ValueError: mega_moe: x has H = 8, but down is [L, H, I] = [4, 16, 24]
 ValueError: mega_moe: down is [L, H, I] = [4, 16, 20], but I must be a positive multiple of 8
 ValueError: mega_moe: L, the number of experts in down, must be from 1 to 8192, got 0
 ValueError: mega_moe: gate_up_bias must be [L, 2I] = [4, 48], got [4, 24]

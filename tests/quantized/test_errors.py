@@ -61,7 +61,7 @@ CASES = [
     (lambda: moe(fp8(2, 48, 160), fp8(2, 160, 24)), ValueError, "multiples of 16, got 160 and 24"),
     (lambda: moe(fp8(2, 192, 24), fp8(2, 24, 96), hidden=24), ValueError, "multiples of 16, got 24 and 96"),
     (lambda: moe(fp8(2, 96, 160)), ValueError, r"\[L, 2I, H\] = \[2, 192, 160\] values, got \[2, 96, 160\]"),
-    (lambda: moe(hidden=96), ValueError, "x has H = 96, but gate_up and down have H = 160"),
+    (lambda: moe(hidden=96), ValueError, r"x has H = 96, but down is \[L, H, I\] = \[2, 160, 96\]$"),
     (lambda: moe(down=fp8(160, 96)), ValueError, r"down must hold \[L, H, I\]"),
     (lambda: moe((fp8(2, 96, 160), fp8(3, 96, 160))), ValueError, r"up must hold \[L, I, H\]"),
     (lambda: moe(mxfp4(2, 192, 160)), TypeError, "down is FP8, gate_up is MXFP4"),

@@ -23,7 +23,7 @@ _CHAINED |= {"forward", "forward_fp8", "forward_fp4", "backward", "balance", "le
 _CHAINED |= {"pack_adapters", "plan_few", "forward_fp4_fp8", "forward_on_chip"}
 _WITHOUT_STATUS = {"quantize", "pack_adapters"}  # In a call with no group, these never look at it.
 _COPY_STAGING = 8192  # bytes for each warp of a kernel that only copies, if the GPU has that much
-_STATIC_SHARED = 1024  # bytes: more than any small kernel declares
+_STATIC_SHARED = 1024  # bytes: more than any kernel that only copies declares
 
 
 class Setting(NamedTuple):
