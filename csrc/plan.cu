@@ -1,6 +1,6 @@
 // Lays out the rows that this rank computes: by expert, then source rank, token and slot. Borrowed experts come last.
-// For the fused kernels an expert's source ranks begin with its owner, so that ranks which work in step pull from and
-// push to different peers.
+// For the fused kernels each domain's source ranks begin with the one on the rail of the expert's owner, so that ranks
+// which work in step pull from and push to different peers.
 // Every block works the layout out for itself, so none waits for another. The last also writes the tables.
 #include "comm/context.cuh"
 #include "ptx/element.cuh"

@@ -75,8 +75,8 @@ def beside(
     seen = tensor.shape
     if not (type(tensor) in REAL and seen == wanted) and differ(seen, wanted):
         raise ValueError(f"{op}: {name} must be {legend} = {list(wanted)}, got {list(seen)}")
-    one_of(op, name, tensor, dtypes)
-    if tensor.device != device:
+    if tensor.dtype not in dtypes or tensor.device != device:
+        one_of(op, name, tensor, dtypes)
         raise ValueError(f"{op}: {name} is on {tensor.device}, but the first argument is on {device}")
 
 

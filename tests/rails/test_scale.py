@@ -6,6 +6,8 @@ import torch
 import torch_ep
 from tests.contract._kit import check, forward, make, verify
 from tests.contract._setups import Setup, over
+from torch_ep._settings import make_config
+from torch_ep.backends.cuda.topology import count_chunks
 from torch_ep.testing._stages import first_of
 
 GIB = 2**30
@@ -39,9 +41,27 @@ def _workspace(domains):
 def test_the_workspace_holds_only_the_chunks_in_flight():
     per_domain = [_workspace(domains) / domains for domains in (2, 4, 8, 16, 32)]
     assert per_domain == sorted(per_domain, reverse=True)
-    for size, share in zip(per_domain, (1 / 3, *[1 / 6] * 4), strict=True):
+    for size, share in zip(per_domain, (5 / 11, 7 / 18, *[9 / 52] * 3), strict=True):
         assert size == pytest.approx(4096 * 7168 * 2 * (8 + 12) * share, rel=0.01)
     assert _workspace(8) <= 2.5 * GIB and _workspace(32) <= 9 * GIB
+
+
+@pytest.mark.parametrize(
+    ("domains", "changed", "chunks"),
+    [
+        (1, {}, 1),
+        (2, {"max_tokens": 3071}, 1),  # An expert gets under 3 * 512 rows.
+        (2, {"max_tokens": 3072}, 3),
+        (2, {}, 3),
+        (4, {}, 4),
+        (4, {"max_tokens": 6144}, 6),
+        (32, {}, 8),
+        (8, {"hidden": 1024}, 7),  # 56 MiB may cross.
+        (8, {"hidden": 256}, 1),
+    ],
+)
+def test_the_number_of_chunks(domains, changed, chunks):
+    assert count_chunks(make_config(8 * domains, 8, **DEEPSEEK_V3 | changed, timeout=1.0)) == chunks
 
 
 def test_a_group_for_decoding_has_one_chunk():

@@ -16,8 +16,9 @@ from torch_ep.backends.cuda.runtime.structs import C
 
 ALIGNMENT = 256  # bytes, of every region and buffer
 _MOST_BALANCED_RANKS = 128  # in a domain: the planner keeps their state in shared memory
-# Each chunk reads all matrices, and reads and writes their gradients' float32 sums. Fewer rows would not hide that.
-_CHUNK_ROWS = 512  # per expert
+# Per expert. Each chunk reads all matrices, and reads and writes their gradients' float32 sums. Chunks of fewer rows
+# pay for that only where the alternative is no overlap at all.
+_CHUNK_ROWS, _LEAST_CHUNK_ROWS = 1024, 512
 _CHUNK_BYTES = 2**23  # that cross the network: 170 us at 50 GB/s, against some tens to launch a chunk's kernels
 _LEAST_CHUNKS = 3  # Two would take more workspace than one.
 CHUNK_BOXES = 6  # of rows, near and far for each of tokens, gradients and sums. Odd and even chunks have a set each
@@ -78,8 +79,11 @@ class Topology(NamedTuple):
 
     @property
     def chunk_ranges(self) -> list[range]:
-        """Each chunk's tokens. The first goes out and the last comes home with nothing to hide behind, so are small."""
-        shares = [min(index + 1, self.chunks - index, max(1, self.chunks // 2), 3) for index in range(self.chunks)]
+        """Each chunk's tokens. The first goes out and the last comes home with nothing to hide behind, so are small.
+
+        They grow more slowly than they shrink, since a backward sends two rows out for each that comes home.
+        """
+        shares = [3 + 2 * min(index, 2 * (self.chunks - 1 - index), 3) for index in range(self.chunks)]
         ends = [self.max_tokens * share // sum(shares) for share in itertools.accumulate(shares)]
         return list(map(range, [0, *ends], ends))
 
@@ -109,8 +113,9 @@ class Topology(NamedTuple):
 def count_chunks(config: Config) -> int:
     """From the group's sizes alone, since ranks must agree on it and no rank knows another's tokens."""
     visits = min(config.world_size // config.ranks_per_domain - 1, config.top_k)  # of a token, to other domains
+    rows = config.max_tokens * config.top_k // config.local_experts
     count = min(
-        config.max_tokens * config.top_k // (config.local_experts * _CHUNK_ROWS),
+        max(rows // _CHUNK_ROWS, min(rows // _LEAST_CHUNK_ROWS, _LEAST_CHUNKS)),
         config.max_tokens * visits * config.hidden * 2 // _CHUNK_BYTES,
         C.kMostChunks,
     )
