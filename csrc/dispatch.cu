@@ -42,6 +42,7 @@ extern "C" __global__ void __launch_bounds__(kCopyThreads)
                   row >= 0 ? p.rows + i64(row) * p.row_bytes : nullptr, p.row_bytes);
   });
   zero_padding(context, p);
+  let_next_kernel_launch();  // All that is left is for the last rows to land.
   mover.complete();
 }
 

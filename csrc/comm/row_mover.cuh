@@ -123,9 +123,10 @@ EP_INLINE int warps_in_grid() { return gridDim.x * (blockDim.x / 32); }
 template <class Visit>
 EP_INLINE void walk_rows(const Context& context, u32 count, Visit visit) {
   constexpr u32 kStrands = 251;  // a prime above any grid's blocks, so that each warp has its share of the padding
-  const u32 strands = context.ranks > 1 ? kStrands : 1, length = EP_CEIL_DIV(count, strands);
-  for (u32 step = warp_in_grid(); step < strands * length; step += warps_in_grid()) {
-    const u32 row = step % strands * length + step / strands;
+  const bool alone = context.ranks == 1;
+  const u32 length = EP_CEIL_DIV(count, kStrands), steps = alone ? count : kStrands * length;
+  for (u32 step = warp_in_grid(); step < steps; step += warps_in_grid()) {
+    const u32 row = alone ? step : step % kStrands * length + step / kStrands;
     if (row < count) visit(i64(row));
   }
 }

@@ -294,10 +294,10 @@ struct FinishParams {
   int spans;        // warps per token
   int row_count;    // `slots` holds row numbers below this; or, if -1, row t * K + k is slot k of token t
   int skips_empty;  // a token with no rows gets no sum, where otherwise it gets 0
+  int saved_rows;   // Few calls read what follows it. Every 64 bytes that a kernel reads cost it a cache miss
   const Summary* summary;
   char* saved;  // zeroed past the last row
   i64 saved_stride;
-  int saved_rows;
   Fill fills[10];
 };
 

@@ -82,11 +82,11 @@ def test_one_domain():
 count buffers: slot_keys=32768
   sort<<<32, 1024, 5124>>>; barrier<<<1, 128, 0>>> early waits
   plan<<<1, 128, 1096>>>; barrier<<<1, 128, 0>>> early waits
-  finish<<<8, 768, 0>>>
+  finish<<<1, 768, 0>>>
 dispatch buffers: row_of=262144
   sort<<<32, 1024, 5124>>>; publish<<<98, 1024, 0>>> early; barrier<<<1, 128, 0>>> early waits
   plan<<<65, 128, 1096>>>; dispatch<<<130, 512, 131072>>> early; barrier<<<1, 128, 0>>> early waits
-  finish<<<8, 768, 0>>>
+  finish<<<1, 768, 0>>>
 combine buffers:
   barrier<<<1, 128, 0>>> waits
   combine<<<130, 512, 131072>>>; barrier<<<1, 128, 0>>> waits
@@ -94,7 +94,7 @@ combine buffers:
 combine_backward buffers: row_of=262144
   publish<<<130, 1024, 0>>>; invert<<<8, 1024, 0>>>; barrier<<<1, 128, 0>>> waits
   dispatch<<<130, 512, 131072>>>; barrier<<<1, 128, 0>>> early waits
-  finish<<<8, 768, 0>>>
+  finish<<<1, 768, 0>>>
 dispatch_backward buffers:
   barrier<<<1, 128, 0>>> waits
   combine<<<130, 512, 131072>>>; barrier<<<1, 128, 0>>> waits
@@ -123,13 +123,13 @@ count buffers: slot_keys=65536 histograms=23552
   histogram<<<46, 1024, 512>>>; sort<<<46, 1024, 7172>>> early; barrier<<<1, 128, 0>>> early waits
   plan<<<1, 128, 1096>>>; barrier<<<1, 128, 0>>> early waits
   exchange<<<1, 128, 0>>> waits
-  finish<<<8, 768, 0>>>
+  finish<<<1, 768, 0>>>
 dispatch buffers: slot_keys=65536 histograms=23552 row_of=262144
   route<<<2, 1024, 0>>>; pack<<<130, 512, 131072>>>; exchange<<<1, 128, 0>>> waits
   histogram<<<46, 1024, 512>>>; sort<<<46, 1024, 7172>>> early; barrier<<<1, 128, 0>>> early waits
   plan<<<65, 128, 1096>>>; dispatch<<<130, 512, 131072>>> early; barrier<<<1, 128, 0>>> early waits
   exchange<<<1, 128, 0>>> waits
-  finish<<<8, 768, 0>>>
+  finish<<<1, 768, 0>>>
 combine buffers:
   route<<<2, 1024, 0>>>; exchange<<<1, 128, 0>>> waits
   barrier<<<1, 128, 0>>> waits
@@ -141,7 +141,7 @@ combine_backward buffers: row_of=262144
   invert<<<8, 1024, 0>>>; barrier<<<1, 128, 0>>> waits
   dispatch<<<130, 512, 131072>>>; barrier<<<1, 128, 0>>> early waits
   exchange<<<1, 128, 0>>> waits
-  finish<<<8, 768, 0>>>
+  finish<<<1, 768, 0>>>
 dispatch_backward buffers:
   route<<<2, 1024, 0>>>; exchange<<<1, 128, 0>>> waits
   barrier<<<1, 128, 0>>> waits

@@ -16,7 +16,6 @@ from torch_ep.backends.cuda.topology import ceil_div, starts_bytes
 TOKENS = named("tokens")  # T
 _WARPS = C.kRoutingThreads // 32
 _LEAST_THREADS = 128
-_SPOILING_BLOCKS = 8
 _LEAST_CHUNK = 256  # ids
 _FEW_IDS = 8192  # which every block of the sort counts sooner than one more kernel would
 _SORT_COUNTERS = 24576  # words of shared memory, for as many warps as it gives a counter per expert
@@ -227,8 +226,7 @@ def rows_params(builder: Builder, tokens: Tokens, row_bytes: int, **fields: Any)
 def finish(builder: Builder, tokens: Tokens, sums: Sums | None, outputs: Sequence[Output] = ()) -> None:
     """The last kernel: it sums each token's rows or, after a fault, spoils the `outputs`."""
     params: Fields = {"fills": [{"data": o.address, "bytes": o.size, "value": o.spoilt} for o in outputs]}
-    # Without sums it has work only after a fault, whose speed matters less than an op's own.
-    blocks = _SPOILING_BLOCKS if outputs else 1
+    blocks = 1  # Without sums it has work only after a fault, whose speed matters less than an op's own.
     if sums is not None:
         # With few tokens, several warps share each.
         warps = 4 * builder.sms * C.kFinishThreads // 32
